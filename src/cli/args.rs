@@ -1,0 +1,268 @@
+//! The arguments, from which `--help`, the man page and the completions are all made.
+
+use std::num::NonZeroU8;
+use std::os::fd::RawFd;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use clap::error::ErrorKind;
+use clap::{ArgGroup, Args, CommandFactory, Parser, Subcommand, ValueEnum, value_parser};
+use nix::unistd::Gid;
+
+use super::values::{self, CpuList, Timeout};
+use crate::daemon::{Config, Endpoint};
+use crate::flow::LimitMode;
+use crate::tap::{Engine, Queueing, Source};
+
+/// A ring's index has eight bits in some messages.
+const MAX_PAIRS: u16 = 128;
+
+pub const EXAMPLES: &str = "\
+Examples:
+  Serve a VM on a new TAP:
+    vhost-user-tap --socket-path /run/vm0.sock --tap tap0
+    qemu-system-x86_64 -m 1G -machine memory-backend=mem \\
+      -object memory-backend-memfd,id=mem,size=1G,share=on \\
+      -chardev socket,id=c0,path=/run/vm0.sock \\
+      -netdev vhost-user,id=n0,chardev=c0 -device virtio-net-pci,netdev=n0 ...
+
+  See where frames wait or are lost:
+    vhost-user-tap stats --socket-path /run/vm0.sock --watch
+
+  Ask whether backpressure works:
+    vhost-user-tap check --tap tap0
+
+Environment:
+  RUST_LOG  error, warn, info (the default) or debug
+
+Exit status:
+  0 on success and on SIGTERM, 1 on failure, 2 for a bad command line";
+
+/// A vhost-user-net backend that moves frames between a Linux TAP and a VM
+///
+/// It reads the TAP only as fast as the guest takes frames, so that congestion in the guest reaches
+/// the host's qdisc and is not turned into drops. It stays in the foreground, logs to stderr, and
+/// serves one front end after another.
+#[derive(Debug, Parser)]
+#[command(version, after_help = EXAMPLES, args_conflicts_with_subcommands = true, subcommand_negates_reqs = true)]
+pub struct Cli {
+    #[command(subcommand)]
+    pub command: Option<Command>,
+    #[command(flatten)]
+    pub serve: ServeArgs,
+}
+
+#[derive(Debug, Subcommand)]
+pub enum Command {
+    /// Show the counters of a running backend, with those of its TAP and qdisc
+    Stats(StatsArgs),
+    /// Say whether backpressure works on this host and device; changes nothing
+    Check(CheckArgs),
+    /// Print the man page or a shell's completions
+    Generate {
+        /// What to print
+        artefact: Artefact,
+    },
+}
+
+#[derive(Clone, Copy, Debug, ValueEnum)]
+pub enum Artefact {
+    Man,
+    Bash,
+    Zsh,
+    Fish,
+}
+
+#[derive(Debug, Args)]
+#[command(group(ArgGroup::new("backend").required(true)), group(ArgGroup::new("format")))]
+pub struct StatsArgs {
+    /// The backend's vhost-user socket
+    #[arg(long, value_name = "PATH", group = "backend")]
+    pub socket_path: Option<PathBuf>,
+    /// The backend's --stats-socket, if it was given one
+    #[arg(long, value_name = "PATH", group = "backend")]
+    pub stats_socket: Option<PathBuf>,
+    /// Print JSON
+    #[arg(long, group = "format")]
+    pub json: bool,
+    /// Print Prometheus metrics
+    #[arg(long, group = "format")]
+    pub prometheus: bool,
+    /// Print rates every second, until interrupted
+    #[arg(long, group = "format")]
+    pub watch: bool,
+}
+
+#[derive(Debug, Args)]
+pub struct CheckArgs {
+    /// The device, which need not exist yet
+    #[arg(long, value_name = "NAME", value_parser = values::device_name)]
+    pub tap: String,
+    /// Print JSON
+    #[arg(long)]
+    pub json: bool,
+}
+
+#[derive(Clone, Copy, Debug, ValueEnum)]
+enum Switch {
+    Auto,
+    On,
+    Off,
+}
+
+#[derive(Clone, Copy, Debug, ValueEnum)]
+enum Aqm {
+    Auto,
+    FqCodel,
+    Off,
+}
+
+#[derive(Clone, Copy, Debug, ValueEnum)]
+enum Io {
+    Auto,
+    Uring,
+    Plain,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
+enum Sandbox {
+    On,
+    Off,
+}
+
+#[derive(Debug, Args)]
+#[command(group(ArgGroup::new("device").required(true)))]
+pub struct ServeArgs {
+    /// Listen on this socket for the front end
+    #[arg(long, value_name = "PATH")]
+    socket_path: Option<PathBuf>,
+    /// Connect to --socket-path instead, and retry until the front end listens
+    #[arg(long, requires = "socket_path")]
+    client: bool,
+    /// Use this inherited socket, listening or connected
+    #[arg(long, value_name = "N", conflicts_with_all = ["socket_path", "client"], value_parser = value_parser!(RawFd).range(0..))]
+    fd: Option<RawFd>,
+    /// Let this group connect to the sockets, besides this user
+    #[arg(long, value_name = "GROUP", value_parser = values::group)]
+    socket_group: Option<Gid>,
+    /// Serve statistics here [default: the socket's path with .stats added]
+    #[arg(long, value_name = "PATH")]
+    stats_socket: Option<PathBuf>,
+
+    /// Attach to this TAP, or create it, and bring it up
+    #[arg(long, value_name = "NAME", group = "device", value_parser = values::device_name)]
+    tap: Option<String>,
+    /// Use these inherited queues of a TAP or macvtap, one for each pair
+    #[arg(long, value_name = "N", group = "device", num_args = 1.., value_delimiter = ',', value_parser = value_parser!(RawFd).range(0..))]
+    tap_fd: Vec<RawFd>,
+    /// Queue pairs, up to 128, each with a thread [default: 1, or one for each --tap-fd]
+    #[arg(long, value_name = "N", value_parser = value_parser!(u16).range(1..=i64::from(MAX_PAIRS)))]
+    queue_pairs: Option<u16>,
+
+    /// Set IFF_BACKPRESSURE: auto where the kernel has it; on fails where it has not
+    #[arg(long, value_name = "MODE", default_value = "auto")]
+    backpressure: Switch,
+    /// Frames in the TAP's ring [default: 64 on a TAP created with backpressure, else unchanged]
+    #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..=1 << 20))]
+    txqueuelen: Option<u32>,
+    /// The qdisc of each TAP queue [default: fq_codel or pfifo if the ring is shortened]
+    #[arg(long, value_name = "KIND", value_parser = values::qdisc_kind)]
+    qdisc: Option<String>,
+    /// Frames in flight towards the guest: auto, off or a number
+    #[arg(long, value_name = "LIMIT", default_value = "auto", value_parser = values::limit)]
+    rx_limit: LimitMode,
+    /// The built-in fair queue: auto where the kernel has no backpressure
+    #[arg(long, value_name = "MODE", default_value = "auto")]
+    aqm: Aqm,
+    /// Discard frames for a guest that takes none for this long, or off
+    #[arg(long, value_name = "DURATION", default_value = "2s", value_parser = values::timeout)]
+    stall_timeout: Timeout,
+
+    /// How the TAP is read and written: auto is uring where that works
+    #[arg(long, value_name = "MODE", default_value = "auto")]
+    io: Io,
+    /// The most frames in a batch, up to 64
+    #[arg(long, value_name = "N", default_value = "64", value_parser = values::batch)]
+    batch: NonZeroU8,
+    /// Spin for this long after each frame before sleeping, such as 50us; up to 1s
+    #[arg(long, value_name = "DURATION", value_parser = values::busy_poll)]
+    busy_poll: Option<Duration>,
+    /// Pin the workers to these CPUs in turn, such as 0,2-3
+    #[arg(long, value_name = "LIST", value_parser = values::cpus)]
+    cpus: Option<CpuList>,
+
+    /// Drop capabilities and filter system calls after set-up; off is for debugging
+    #[arg(long, value_name = "MODE", default_value = "on")]
+    sandbox: Sandbox,
+    /// Print the backend's capabilities as JSON, for management tools, and exit
+    #[arg(long = "print-capabilities")]
+    _print_capabilities: bool,
+}
+
+fn usage(message: impl std::fmt::Display) -> clap::Error {
+    Cli::command().error(ErrorKind::ValueValidation, message)
+}
+
+impl ServeArgs {
+    pub fn into_config(self) -> Result<Config, clap::Error> {
+        Ok(Config {
+            endpoint: self.endpoint()?,
+            tap: self.source()?,
+            stats_socket: self.stats_socket,
+            socket_group: self.socket_group,
+            queueing: Queueing { txqueuelen: self.txqueuelen, qdisc: self.qdisc },
+            backpressure: match self.backpressure {
+                Switch::Auto => None,
+                Switch::On => Some(true),
+                Switch::Off => Some(false),
+            },
+            fair_queue: match self.aqm {
+                Aqm::Auto => None,
+                Aqm::FqCodel => Some(true),
+                Aqm::Off => Some(false),
+            },
+            engine: match self.io {
+                Io::Auto => None,
+                Io::Uring => Some(Engine::Uring),
+                Io::Plain => Some(Engine::Plain),
+            },
+            limit: self.rx_limit,
+            stall_timeout: self.stall_timeout.0,
+            batch: self.batch,
+            busy_poll: self.busy_poll.filter(|duration| !duration.is_zero()),
+            cpus: self.cpus.map(|list| list.0).unwrap_or_default(),
+            sandbox: self.sandbox == Sandbox::On,
+        })
+    }
+
+    fn endpoint(&self) -> Result<Endpoint, clap::Error> {
+        match (self.socket_path.clone(), self.fd) {
+            (Some(path), _) if self.client => Ok(Endpoint::Connect(path)),
+            (Some(path), _) => Ok(Endpoint::Listen(path)),
+            (None, Some(fd)) => Ok(Endpoint::Inherited(fd)),
+            (None, None) => activated_socket()
+                .map(Endpoint::Inherited)
+                .ok_or_else(|| usage("no socket: pass --socket-path or --fd")),
+        }
+    }
+
+    fn source(&self) -> Result<Source, clap::Error> {
+        if let Some(name) = self.tap.clone() {
+            return Ok(Source::Named { name, queues: self.queue_pairs.unwrap_or(1) });
+        }
+        let (given, wanted) = (self.tap_fd.len(), self.queue_pairs.map(usize::from));
+        if given > MAX_PAIRS.into() || wanted.is_some_and(|pairs| pairs != given) {
+            return Err(usage(format!(
+                "--tap-fd was given {given} descriptor(s); pass one for each queue pair, up to {MAX_PAIRS}"
+            )));
+        }
+        Ok(Source::Inherited(self.tap_fd.clone()))
+    }
+}
+
+/// The socket that a service manager passed by the `LISTEN_FDS` protocol.
+fn activated_socket() -> Option<RawFd> {
+    const FIRST: RawFd = 3;
+    let number = |name| std::env::var(name).ok()?.parse::<u32>().ok();
+    (number("LISTEN_PID")? == std::process::id() && number("LISTEN_FDS")? == 1).then_some(FIRST)
+}

@@ -1,0 +1,46 @@
+//! A validated description of the backend to run.
+
+use std::num::NonZeroU8;
+use std::os::fd::RawFd;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use nix::unistd::Gid;
+
+use crate::flow::LimitMode;
+use crate::tap::{Engine, Queueing, Source};
+
+/// Where front ends come from.
+#[derive(Clone, Debug)]
+pub enum Endpoint {
+    Listen(PathBuf),
+    Connect(PathBuf),
+    /// A listening socket, or a connected one that is served once.
+    Inherited(RawFd),
+}
+
+/// `None` stands for `auto` in `backpressure`, `fair_queue` and `engine`.
+#[derive(Clone, Debug)]
+pub struct Config {
+    pub endpoint: Endpoint,
+    pub stats_socket: Option<PathBuf>,
+    pub socket_group: Option<Gid>,
+    pub tap: Source,
+    pub queueing: Queueing,
+    pub backpressure: Option<bool>,
+    pub fair_queue: Option<bool>,
+    pub limit: LimitMode,
+    pub stall_timeout: Option<Duration>,
+    pub engine: Option<Engine>,
+    pub batch: NonZeroU8,
+    pub busy_poll: Option<Duration>,
+    pub cpus: Vec<usize>,
+    pub sandbox: bool,
+}
+
+/// The statistics socket beside a vhost-user socket.
+pub fn stats_path(socket: &Path) -> PathBuf {
+    let mut path = socket.as_os_str().to_owned();
+    path.push(".stats");
+    path.into()
+}

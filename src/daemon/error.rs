@@ -1,0 +1,41 @@
+//! Why the backend does not start, or ends.
+
+use std::io;
+use std::os::fd::RawFd;
+use std::path::PathBuf;
+
+use crate::{tap, vhost, worker};
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error("{0} is in use by a running process; stop that one, or choose another path")]
+    SocketInUse(PathBuf),
+    #[error("{0} exists and is not a socket; remove it, or choose another path")]
+    NotASocket(PathBuf),
+    #[error(
+        "cannot listen on {path}: {source}; choose a path of up to 101 bytes in a directory that this user may write to"
+    )]
+    Listen { path: PathBuf, source: io::Error },
+    #[error(
+        "cannot give {path} to the group: {source}; choose a --socket-group that this user is in"
+    )]
+    SocketGroup { path: PathBuf, source: io::Error },
+    #[error(
+        "cannot use --fd {fd}: {source}; pass a Unix stream socket that listens or is connected"
+    )]
+    BadSocket { fd: RawFd, source: io::Error },
+    #[error("--io uring cannot be met: {0}; allow io_uring, use a newer kernel, or pass --io auto")]
+    NoUring(io::Error),
+    #[error("cannot enter the sandbox: {0}; --sandbox off runs without it")]
+    Sandbox(Box<dyn std::error::Error + Send + Sync>),
+    #[error("the front end broke the protocol")]
+    FrontEnd,
+    #[error(transparent)]
+    Tap(#[from] tap::Error),
+    #[error(transparent)]
+    Worker(#[from] worker::Error),
+    #[error(transparent)]
+    Device(#[from] vhost::Fatal),
+    #[error("a system call failed: {0}")]
+    System(#[from] io::Error),
+}

@@ -1,0 +1,150 @@
+//! What the process gives up once it is set up. The restrictions on io_uring are in `tap::io`.
+
+use std::collections::BTreeMap;
+
+use caps::{CapSet, Capability, CapsHashSet};
+use seccompiler::{
+    BpfProgram, SeccompAction, SeccompCmpArgLen, SeccompCmpOp, SeccompCondition, SeccompFilter,
+    SeccompRule,
+};
+
+use crate::tap::RUNTIME_REQUESTS;
+
+type Result<T> = std::result::Result<T, Box<dyn std::error::Error + Send + Sync>>;
+
+/// Allowed with any arguments. Nothing here opens a file, or starts a thread or a program.
+const ALLOWED: &[libc::c_long] = &[
+    // Frames and notifications.
+    libc::SYS_read,
+    libc::SYS_readv,
+    libc::SYS_write,
+    libc::SYS_writev,
+    libc::SYS_io_uring_enter,
+    libc::SYS_epoll_ctl,
+    libc::SYS_epoll_pwait,
+    libc::SYS_timerfd_settime,
+    // Front ends, statistics and netlink.
+    libc::SYS_accept4,
+    libc::SYS_recvfrom,
+    libc::SYS_recvmsg,
+    libc::SYS_sendto,
+    libc::SYS_sendmsg,
+    libc::SYS_setsockopt,
+    libc::SYS_ppoll,
+    libc::SYS_close,
+    libc::SYS_fstat,
+    libc::SYS_newfstatat,
+    libc::SYS_statx,
+    libc::SYS_fstatfs,
+    // Removing the sockets at the end.
+    libc::SYS_unlinkat,
+    // The allocator, the standard library, and the way out.
+    libc::SYS_brk,
+    libc::SYS_munmap,
+    libc::SYS_mremap,
+    libc::SYS_madvise,
+    libc::SYS_futex,
+    libc::SYS_sched_yield,
+    libc::SYS_clock_gettime,
+    libc::SYS_getrandom,
+    libc::SYS_restart_syscall,
+    libc::SYS_rt_sigprocmask,
+    libc::SYS_rt_sigreturn,
+    libc::SYS_sigaltstack,
+    libc::SYS_exit,
+    libc::SYS_exit_group,
+    #[cfg(target_arch = "x86_64")]
+    libc::SYS_epoll_wait,
+    #[cfg(target_arch = "x86_64")]
+    libc::SYS_poll,
+    #[cfg(target_arch = "x86_64")]
+    libc::SYS_unlink,
+];
+
+/// Affects the calling thread and those that it starts. A backend that `dials` keeps
+/// `CAP_DAC_OVERRIDE` if it has it, to reach the socket of a QEMU that runs as another user.
+pub fn drop_capabilities(dials: bool) -> Result<()> {
+    let mut kept: CapsHashSet = caps::read(None, CapSet::Effective)?;
+    if kept.contains(&Capability::CAP_SETPCAP) {
+        caps::clear(None, CapSet::Bounding)?;
+    }
+    kept.retain(|capability| dials && *capability == Capability::CAP_DAC_OVERRIDE);
+    caps::clear(None, CapSet::Ambient)?;
+    caps::clear(None, CapSet::Inheritable)?;
+    caps::set(None, CapSet::Effective, &kept)?;
+    Ok(caps::set(None, CapSet::Permitted, &kept)?)
+}
+
+/// Sets `no_new_privs` and the allow-list on every thread. Any other call kills the process.
+pub fn restrict_system_calls(dials: bool) -> Result<()> {
+    let when = |argument, operator, value| -> Result<SeccompRule> {
+        Ok(SeccompRule::new(vec![SeccompCondition::new(
+            argument,
+            SeccompCmpArgLen::Dword,
+            operator,
+            value,
+        )?])?)
+    };
+    let one_of = |argument, values: &[u64]| -> Result<Vec<SeccompRule>> {
+        values.iter().map(|value| when(argument, SeccompCmpOp::Eq, *value)).collect()
+    };
+    let int = |value: libc::c_int| u64::from(value.cast_unsigned());
+
+    let mut rules: BTreeMap<_, _> = ALLOWED.iter().map(|call| (*call, Vec::new())).collect();
+    rules.insert(
+        libc::SYS_ioctl,
+        one_of(1, &[&RUNTIME_REQUESTS[..], &[libc::FIONREAD, libc::FIONBIO]].concat())?,
+    );
+    rules.insert(
+        libc::SYS_fcntl,
+        one_of(1, &[libc::F_GETFD, libc::F_GETFL, libc::F_SETFL, libc::F_DUPFD_CLOEXEC].map(int))?,
+    );
+    for call in [libc::SYS_mmap, libc::SYS_mprotect] {
+        rules.insert(call, vec![when(2, SeccompCmpOp::MaskedEq(int(libc::PROT_EXEC)), 0)?]);
+    }
+    if dials {
+        rules.insert(libc::SYS_socket, one_of(0, &[int(libc::AF_UNIX)])?);
+        rules.insert(libc::SYS_connect, Vec::new());
+    }
+    let architecture = std::env::consts::ARCH.try_into()?;
+    let filter =
+        SeccompFilter::new(rules, SeccompAction::KillProcess, SeccompAction::Allow, architecture)?;
+    Ok(seccompiler::apply_filter_all_threads(&BpfProgram::try_from(filter)?)?)
+}
+
+#[cfg(test)]
+mod tests {
+    use std::os::unix::process::ExitStatusExt;
+    use std::process::Command;
+    use std::sync::mpsc;
+
+    const ROLE: &str = "VHOST_USER_TAP_SANDBOX_CHILD";
+
+    /// Runs again as a child, in which a thread from before the filter tries to open a file.
+    #[test]
+    fn a_forbidden_call_on_any_thread_kills_the_process() {
+        if std::env::var_os(ROLE).is_some() {
+            let (go, wait) = mpsc::channel();
+            let (ready, started) = mpsc::channel();
+            let thread = std::thread::spawn(move || {
+                ready.send(()).unwrap();
+                wait.recv().map(|()| std::fs::File::open("/dev/null"))
+            });
+            started.recv().unwrap();
+            super::restrict_system_calls(false).unwrap();
+            println!("sandboxed");
+            go.send(()).unwrap();
+            drop(thread.join());
+            println!("escaped");
+            std::process::exit(0);
+        }
+        let child = Command::new(std::env::current_exe().unwrap())
+            .args(["a_forbidden_call_on_any_thread_kills_the_process", "--nocapture"])
+            .env(ROLE, "1")
+            .output()
+            .unwrap();
+        let output = String::from_utf8_lossy(&child.stdout);
+        assert!(output.contains("sandboxed") && !output.contains("escaped"), "{output}");
+        assert_eq!(child.status.signal(), Some(libc::SIGSYS));
+    }
+}

@@ -1,0 +1,152 @@
+//! Reads a frame's flow from its headers, and marks congestion in them.
+
+use std::hash::{BuildHasher, Hash, Hasher, RandomState};
+
+use etherparse::{LaxNetSlice, LaxSlicedPacket, TransportSlice};
+
+const ETHERNET_HEADER: usize = 14;
+const ECN_MASK: u8 = 0b11;
+
+/// Hashes flows with a key of its own, so that no sender can aim at another's queue.
+#[derive(Debug, Default)]
+pub struct Classifier(RandomState);
+
+impl Classifier {
+    /// The flow of an Ethernet frame: VLANs, then addresses, protocol and ports as far as they can
+    /// be read. Fragments carry no ports, and anything but IP is told apart by its link header.
+    pub fn flow(&self, frame: &[u8]) -> u64 {
+        let mut hasher = self.0.build_hasher();
+        let Ok(packet) = LaxSlicedPacket::from_ethernet(frame) else {
+            return hasher.finish();
+        };
+        for id in packet.vlan_ids() {
+            id.value().hash(&mut hasher);
+        }
+        match &packet.net {
+            Some(LaxNetSlice::Ipv4(ip)) => {
+                (ip.header().source(), ip.header().destination()).hash(&mut hasher);
+            }
+            Some(LaxNetSlice::Ipv6(ip)) => {
+                (ip.header().source(), ip.header().destination()).hash(&mut hasher);
+            }
+            _ => frame.get(..ETHERNET_HEADER).hash(&mut hasher),
+        }
+        packet.ip_payload().map(|payload| payload.ip_number).hash(&mut hasher);
+        match &packet.transport {
+            Some(TransportSlice::Tcp(tcp)) => {
+                (tcp.source_port(), tcp.destination_port()).hash(&mut hasher);
+            }
+            Some(TransportSlice::Udp(udp)) => {
+                (udp.source_port(), udp.destination_port()).hash(&mut hasher);
+            }
+            _ => {}
+        }
+        hasher.finish()
+    }
+}
+
+/// Sets Congestion Experienced (RFC 3168). Returns false if the frame's transport cannot use it.
+pub fn mark_congestion(frame: &mut [u8]) -> bool {
+    let (header, ipv4) = match LaxSlicedPacket::from_ethernet(frame).map(|packet| packet.net) {
+        Ok(Some(LaxNetSlice::Ipv4(ip))) => (ip.header().slice().as_ptr(), true),
+        Ok(Some(LaxNetSlice::Ipv6(ip))) => (ip.header().slice().as_ptr(), false),
+        _ => return false,
+    };
+    let offset = header.addr() - frame.as_ptr().addr();
+    let header = &mut frame[offset..];
+    let field = if ipv4 { ECN_MASK } else { ECN_MASK << 4 };
+    if header[1] & field == 0 {
+        return false;
+    }
+    let before = u16::from_be_bytes([header[0], header[1]]);
+    header[1] |= field;
+    if ipv4 {
+        // RFC 1624: the new checksum is ~(~checksum + ~before + after), in one's complement.
+        let after = u16::from_be_bytes([header[0], header[1]]);
+        let checksum = u16::from_be_bytes([header[10], header[11]]);
+        let sum = [!before, after].into_iter().fold(!checksum, |sum, word| {
+            let (sum, carry) = sum.overflowing_add(word);
+            sum + u16::from(carry)
+        });
+        header[10..12].copy_from_slice(&(!sum).to_be_bytes());
+    }
+    true
+}
+
+#[cfg(test)]
+pub mod tests {
+    use etherparse::{
+        IpEcn, IpHeaders, Ipv4Header, Ipv6Header, PacketBuilder, PacketHeaders, VlanId,
+    };
+    use etherparse::{IpNumber, NetHeaders};
+    use proptest::prelude::*;
+
+    use super::*;
+    use crate::testing::seeded;
+
+    /// A UDP frame in a VLAN.
+    pub fn udp(ipv4: bool, vlan: u16, port: u16, ecn: IpEcn, payload: &[u8]) -> Vec<u8> {
+        let ip = if ipv4 {
+            let header = Ipv4Header::new(0, 64, IpNumber::UDP, [192, 0, 2, 1], [192, 0, 2, 2]);
+            IpHeaders::Ipv4(Ipv4Header { ecn, ..header.unwrap() }, Default::default())
+        } else {
+            let header = Ipv6Header { traffic_class: ecn.value(), ..Default::default() };
+            IpHeaders::Ipv6(header, Default::default())
+        };
+        let mut frame = Vec::new();
+        let link =
+            PacketBuilder::ethernet2([2; 6], [4; 6]).single_vlan(VlanId::try_new(vlan).unwrap());
+        link.ip(ip).udp(port, 9).write(&mut frame, payload).unwrap();
+        frame
+    }
+
+    #[test]
+    fn ports_and_vlans_make_flows_but_payloads_do_not() {
+        let classifier = Classifier::default();
+        for ipv4 in [true, false] {
+            let flow =
+                |vlan, port, payload| classifier.flow(&udp(ipv4, vlan, port, IpEcn::ZERO, payload));
+            assert_eq!(flow(1, 1, b"a"), flow(1, 1, b"other"));
+            assert_ne!(flow(1, 1, b"a"), flow(1, 2, b"a"));
+            assert_ne!(flow(1, 1, b"a"), flow(2, 1, b"a"));
+        }
+    }
+
+    #[test]
+    fn each_classifier_has_its_own_key() {
+        let frame = udp(true, 1, 1, IpEcn::ZERO, b"");
+        assert_ne!(Classifier::default().flow(&frame), Classifier::default().flow(&frame));
+    }
+
+    proptest! {
+        #![proptest_config(seeded(2000))]
+
+        #[test]
+        fn marks_only_ecn_capable_frames(ipv4: bool, ecn in 0..4_u8, len in 0..1400_usize) {
+            let build = |ecn| udp(ipv4, 7, 1, IpEcn::try_new(ecn).unwrap(), &vec![0; len]);
+            let mut frame = build(ecn);
+            prop_assert_eq!(mark_congestion(&mut frame), ecn != 0);
+            prop_assert_eq!(&frame, &build(if ecn == 0 { 0 } else { 3 }));
+            if let Some(NetHeaders::Ipv4(ip, _)) = PacketHeaders::from_ethernet_slice(&frame).unwrap().net {
+                prop_assert_eq!(ip.header_checksum, ip.calc_header_checksum());
+            }
+        }
+
+        #[test]
+        fn a_mark_keeps_a_damaged_frame_in_its_flow(
+            ipv4: bool,
+            damage in prop::collection::vec((0..70_usize, any::<u8>()), 0..6),
+            len in 0..100_usize,
+        ) {
+            let mut frame = udp(ipv4, 7, 1, IpEcn::ONE, &[0; 40]);
+            for (at, byte) in damage {
+                frame[at] = byte;
+            }
+            frame.truncate(len);
+            let classifier = Classifier::default();
+            let flow = classifier.flow(&frame);
+            mark_congestion(&mut frame);
+            prop_assert_eq!(classifier.flow(&frame), flow);
+        }
+    }
+}

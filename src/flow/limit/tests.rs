@@ -1,0 +1,195 @@
+//! The limit against simulated drivers, on a simulated clock, under an endless flood.
+
+use proptest::prelude::*;
+
+use super::*;
+use crate::testing::seeded;
+
+const TICK: Duration = Duration::from_micros(20);
+const RING: u16 = 256;
+
+#[derive(Clone, Debug)]
+struct Driver {
+    /// How many buffers it owns.
+    buffers: u16,
+    /// It refills once this many are free.
+    refill_at: u16,
+    buffers_per_frame: u16,
+    ticks_per_frame: u32,
+    /// Whether it shows through `used_event` that it has caught up.
+    interrupts: bool,
+}
+
+const LINUX: Driver = Driver {
+    buffers: RING,
+    refill_at: 33,
+    buffers_per_frame: 1,
+    ticks_per_frame: 1,
+    interrupts: true,
+};
+
+/// A backend that looks at the ring only when it is kicked or its deadline passes.
+struct Simulation {
+    driver: Driver,
+    limit: Limit,
+    now: Instant,
+    avail_index: u16,
+    posted: u16,
+    free: u16,
+    in_ring: usize,
+    /// Buffers still to be posted before the next kick.
+    kick_in: u16,
+    deadline: Option<Instant>,
+}
+
+impl Simulation {
+    fn new(mode: LimitMode, driver: Driver) -> Self {
+        let now = Instant::now();
+        let avail_index = 65_000;
+        Self {
+            limit: Limit::new(mode, usize::from(RING) + 1, avail_index, now),
+            now,
+            avail_index,
+            posted: driver.buffers,
+            free: 0,
+            in_ring: 0,
+            kick_in: 0,
+            deadline: None,
+            driver,
+        }
+    }
+
+    fn backend(&mut self) {
+        let need = self.driver.buffers_per_frame;
+        let caught_up = self.driver.interrupts && self.in_ring == 0;
+        self.limit.observe(RingView { avail_index: self.avail_index, caught_up }, 0, self.now);
+        while self.limit.admit(0, self.now) > 0 && self.posted >= need {
+            self.posted -= need;
+            self.in_ring += 1;
+            self.limit.delivered(need);
+        }
+        self.kick_in = self.limit.awaited_buffers().unwrap_or(1);
+        self.deadline = self.limit.deadline(self.now);
+    }
+
+    /// Returns the frames that the driver took.
+    fn run(&mut self, ticks: u32) -> u32 {
+        let mut taken = 0;
+        for tick in 0..ticks {
+            self.now += TICK;
+            if self.kick_in == 0 || self.deadline.is_some_and(|deadline| self.now >= deadline) {
+                self.backend();
+            }
+            if tick % self.driver.ticks_per_frame == 0 && self.in_ring > 0 {
+                self.in_ring -= 1;
+                self.free += self.driver.buffers_per_frame;
+                taken += 1;
+            }
+            if self.free >= self.driver.refill_at {
+                self.avail_index = self.avail_index.wrapping_add(self.free);
+                self.posted += self.free;
+                self.kick_in = self.kick_in.saturating_sub(self.free);
+                self.free = 0;
+            }
+        }
+        taken
+    }
+}
+
+fn fixed(frames: u16) -> LimitMode {
+    LimitMode::Fixed(NonZeroU16::new(frames).unwrap())
+}
+
+#[test]
+fn settles_just_above_the_refill_threshold_at_full_rate() {
+    let mut simulation = Simulation::new(LimitMode::Auto, LINUX);
+    simulation.run(20_000);
+    assert_eq!(simulation.run(20_000), 20_000);
+    assert!((34..=48).contains(&simulation.limit.limit), "{}", simulation.limit.limit);
+}
+
+#[test]
+fn grows_for_a_starved_guest_and_shrinks_again() {
+    let mut simulation = Simulation::new(LimitMode::Auto, Driver { refill_at: 150, ..LINUX });
+    simulation.run(20_000);
+    assert!(simulation.limit.limit > 150);
+    simulation.driver.refill_at = 8;
+    simulation.run(20_000);
+    assert!(simulation.limit.limit < 32, "{}", simulation.limit.limit);
+}
+
+#[test]
+fn a_fixed_limit_holds_below_the_refill_threshold() {
+    let mut simulation = Simulation::new(fixed(8), LINUX);
+    let mut taken = 0;
+    for _ in 0..10_000 {
+        taken += simulation.run(1);
+        assert!(simulation.in_ring <= 8);
+    }
+    assert!(taken > 5000, "{taken}");
+}
+
+#[test]
+fn off_fills_the_ring() {
+    let mut simulation = Simulation::new(LimitMode::Off, LINUX);
+    simulation.backend();
+    assert_eq!(simulation.in_ring, usize::from(RING));
+}
+
+fn drivers() -> impl Strategy<Value = Driver> {
+    (1..=RING, 1..=RING, 1..=45_u16, 1..20_u32, any::<bool>()).prop_map(
+        |(buffers, refill_at, per_frame, ticks_per_frame, interrupts)| {
+            let buffers_per_frame = per_frame.min(buffers);
+            // A driver must refill by the time that its ring can take no further frame.
+            let refill_at = refill_at.min(buffers - buffers % buffers_per_frame);
+            Driver { buffers, refill_at, buffers_per_frame, ticks_per_frame, interrupts }
+        },
+    )
+}
+
+fn single_buffer_drivers() -> impl Strategy<Value = Driver> {
+    drivers().prop_map(|driver| Driver { buffers_per_frame: 1, ..driver })
+}
+
+proptest! {
+    #![proptest_config(seeded(300))]
+
+    #[test]
+    fn never_stalls_a_driver(
+        driver in prop_oneof![drivers(), single_buffer_drivers()],
+        mode in prop_oneof![Just(LimitMode::Auto), (1..300_u16).prop_map(fixed)],
+    ) {
+        let mut simulation = Simulation::new(mode, driver);
+        let longest_wait = u32::try_from(MAX_PATIENCE.as_micros() / TICK.as_micros()).unwrap();
+        for _ in 0..10 {
+            prop_assert!(simulation.run(longest_wait + 50) > 0);
+        }
+    }
+
+    #[test]
+    fn auto_keeps_the_rate_of_no_limit(driver in prop_oneof![drivers(), single_buffer_drivers()]) {
+        let [auto, off] = [LimitMode::Auto, LimitMode::Off].map(|mode| {
+            let mut simulation = Simulation::new(mode, driver.clone());
+            simulation.run(20_000);
+            simulation.run(40_000)
+        });
+        prop_assert!(auto * 100 >= off * 95, "{auto} against {off}");
+    }
+
+    #[test]
+    fn stays_bounded_whatever_the_ring_shows(
+        views in prop::collection::vec((any::<u16>(), any::<bool>(), 0..5000_u64), 0..300),
+    ) {
+        let mut now = Instant::now();
+        let mut limit = Limit::new(LimitMode::Auto, 100, 0, now);
+        for (index, caught_up, micros) in views {
+            now += Duration::from_micros(micros);
+            let avail_index = if index % 8 == 0 { index } else { limit.avail_index };
+            limit.observe(RingView { avail_index, caught_up: caught_up && index % 5 == 0 }, 0, now);
+            while limit.admit(0, now) > 0 {
+                limit.delivered(1);
+            }
+            prop_assert!(limit.ends.len() <= 100 && (MIN..=100).contains(&limit.limit));
+        }
+    }
+}

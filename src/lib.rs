@@ -1,0 +1,26 @@
+//! A vhost-user-net backend that moves frames between a Linux TAP and a guest's virtio-net queues,
+//! and turns congestion in the guest into backpressure on the host's qdisc.
+//!
+//! The product is the `vhost-user-tap` program, and [`run`] is all of it. The modules depend on
+//! each other one way:
+//!
+//! ```text
+//! cli -> daemon -> vhost -> worker -> { ring, tap, flow } -> stats
+//! ```
+
+#[cfg(not(all(target_os = "linux", target_endian = "little", target_pointer_width = "64")))]
+compile_error!("vhost-user-tap needs 64-bit little-endian Linux");
+
+mod cli;
+mod daemon;
+mod flow;
+mod ring;
+mod stats;
+mod sys;
+mod tap;
+#[cfg(test)]
+mod testing;
+mod vhost;
+mod worker;
+
+pub use cli::run;

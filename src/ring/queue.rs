@@ -1,0 +1,308 @@
+//! A running ring. Its layout is checked once, and the hot path then trusts the cached words.
+
+use std::collections::VecDeque;
+use std::fs::File;
+use std::io::Write;
+use std::ops::Range;
+use std::sync::atomic::{AtomicU16, Ordering};
+
+use vhost_user_backend::VringState;
+use virtio_queue::{QueueOwnedT, QueueT};
+use vm_memory::{GuestAddress, GuestMemoryBackend, GuestMemoryMmap};
+use vm_memory::{VolatileMemory, VolatileSlice};
+
+use super::DirtyLog;
+use super::chain::{Access, Chain, Defect, Piece, Walker};
+use super::notify::{Signals, Words};
+use crate::stats::{QueueStats, Throttle};
+
+/// No further chain is taken while this many pieces are held.
+const MAX_HELD_PIECES: usize = 8192;
+/// Both rings start with flags and an index, and end with an event index.
+const RING_HEADER: usize = 4;
+const RING_FOOTER: usize = 2;
+const DESCRIPTOR: usize = 16;
+const AVAIL_ENTRY: usize = 2;
+const USED_ENTRY: usize = 8;
+
+/// Why a ring is put out of service.
+#[derive(Clone, Copy, Debug, thiserror::Error)]
+enum Fault {
+    #[error("its areas overlap, or are not each within one region of shared memory")]
+    Layout,
+    #[error("the available index jumped by more than the ring's size")]
+    IndexJump,
+    #[error("a chain starts at descriptor {0}, beyond the table")]
+    BadHead(u16),
+    #[error(transparent)]
+    Chain(Defect),
+}
+
+/// What a ring needs besides its own state.
+#[derive(Clone, Copy)]
+pub struct Context<'a> {
+    pub name: &'static str,
+    pub memory: &'a GuestMemoryMmap,
+    pub access: Access,
+    /// The dirty log, and the address under which the used ring appears in it.
+    pub log: Option<(&'a DirtyLog, u64)>,
+    pub error_fd: Option<&'a File>,
+    pub stats: &'a QueueStats,
+    pub warnings: &'a Throttle,
+}
+
+impl Context<'_> {
+    #[cold]
+    fn fail(&self, vring: &mut VringState, fault: Fault) {
+        vring.get_queue_mut().set_ready(false);
+        self.warnings.warn(format_args!("{} ring stopped until it is reset: {fault}", self.name));
+        self.stats.faults.add(1);
+        if let Some(mut error_fd) = self.error_fd {
+            // A front end that does not listen has the log line.
+            let _ = error_fd.write(&1_u64.to_ne_bytes());
+        }
+    }
+}
+
+/// The parts of a ring that are accessed directly.
+struct Layout<'a> {
+    areas: [Range<u64>; 3],
+    signals: Signals<&'a AtomicU16>,
+    used: VolatileSlice<'a>,
+}
+
+impl<'a> Layout<'a> {
+    fn new(queue: &impl QueueT, memory: &'a GuestMemoryMmap) -> Option<Self> {
+        let size = usize::from(queue.size());
+        let ring_len = |entry| RING_HEADER + size * entry + RING_FOOTER;
+        let area = |address: u64, len: usize| {
+            let bytes = memory.get_slice(GuestAddress(address), len).ok()?;
+            Some((address..address + len as u64, bytes))
+        };
+        let word = |address| {
+            let (region, offset) = memory.to_region_addr(GuestAddress(address))?;
+            region.get_atomic_ref::<AtomicU16>(usize::try_from(offset.0).ok()?).ok()
+        };
+        let words = |area: &Range<u64>| {
+            Some(Words {
+                flags: word(area.start)?,
+                index: word(area.start + 2)?,
+                event: word(area.end - 2)?,
+            })
+        };
+        let (table, _) = area(queue.desc_table(), size * DESCRIPTOR)?;
+        let (avail, _) = area(queue.avail_ring(), ring_len(AVAIL_ENTRY))?;
+        let (used, used_bytes) = area(queue.used_ring(), ring_len(USED_ENTRY))?;
+        if [&table, &avail].iter().any(|area| area.start < used.end && used.start < area.end) {
+            return None;
+        }
+        let signals = Signals {
+            avail: words(&avail)?,
+            used: words(&used)?,
+            event_idx: queue.event_idx_enabled(),
+        };
+        Some(Self { areas: [table, avail, used], signals, used: used_bytes })
+    }
+}
+
+/// A ring while its worker runs. After a fault it yields no further chain.
+pub struct Ring<'a> {
+    vring: &'a mut VringState,
+    context: Context<'a>,
+    walker: Walker<'a>,
+    signals: Signals<&'a AtomicU16>,
+    used: VolatileSlice<'a>,
+    /// The chains taken and not completed, oldest first, and their pieces.
+    chains: VecDeque<Chain>,
+    pieces: VecDeque<Piece<'a>>,
+    next_used: u16,
+    published: u16,
+    kick_requested: bool,
+}
+
+impl<'a> Ring<'a> {
+    /// Returns `None` for a ring that is out of service.
+    pub fn open(vring: &'a mut VringState, context: Context<'a>) -> Option<Self> {
+        if !vring.get_queue().ready() {
+            return None;
+        }
+        let Some(Layout { areas, signals, used }) = Layout::new(vring.get_queue(), context.memory)
+        else {
+            context.fail(vring, Fault::Layout);
+            return None;
+        };
+        let ring_size = vring.get_queue().size();
+        let next_used = signals.used.index.load(Ordering::Acquire);
+        Some(Self {
+            walker: Walker { memory: context.memory, access: context.access, ring_size, areas },
+            vring,
+            context,
+            signals,
+            used,
+            chains: VecDeque::with_capacity(256),
+            pieces: VecDeque::with_capacity(256),
+            next_used,
+            published: next_used,
+            kick_requested: true,
+        })
+    }
+
+    pub fn size(&self) -> u16 {
+        self.walker.ring_size
+    }
+
+    pub fn chains(&self) -> &VecDeque<Chain> {
+        &self.chains
+    }
+
+    /// The memory of `chains`, in order.
+    pub fn pieces(&self) -> impl Iterator<Item = VolatileSlice<'a>> {
+        self.pieces.iter().map(|piece| piece.bytes)
+    }
+
+    /// Whether no further chain can be taken before some complete.
+    pub fn is_saturated(&self) -> bool {
+        self.chains.len() >= self.size().into() || self.pieces.len() >= MAX_HELD_PIECES
+    }
+
+    pub fn is_logged(&self) -> bool {
+        self.context.log.is_some()
+    }
+
+    /// Takes up to `count` more chains, and returns how many it took.
+    pub fn take(&mut self, count: usize) -> usize {
+        let before = self.chains.len();
+        if self.vring.get_queue().ready()
+            && let Err(fault) = self.try_take(count.min(usize::from(self.size()) - before))
+        {
+            self.context.fail(self.vring, fault);
+        }
+        self.chains.len() - before
+    }
+
+    fn try_take(&mut self, count: usize) -> Result<(), Fault> {
+        let queue = self.vring.get_queue_mut();
+        let mut available = queue.iter(self.walker.memory).map_err(|_| Fault::IndexJump)?;
+        for _ in 0..count {
+            if self.pieces.len() >= MAX_HELD_PIECES {
+                break;
+            }
+            let Some(descriptors) = available.next() else { break };
+            let head = descriptors.head_index();
+            let chain = self.walker.walk(head, descriptors, &mut self.pieces);
+            // A bad chain to read is one frame to drop. One to write cannot be completed at all.
+            let fault = match chain.defect {
+                Some(_) if head >= self.walker.ring_size => Fault::BadHead(head),
+                Some(defect) if self.walker.access != Access::Read => Fault::Chain(defect),
+                _ => {
+                    self.chains.push_back(chain);
+                    continue;
+                }
+            };
+            available.go_to_previous_position();
+            return Err(fault);
+        }
+        Ok(())
+    }
+
+    /// Copies `bytes` to the start of the oldest chains.
+    pub fn fill(&self, mut bytes: VolatileSlice<'_>) {
+        for piece in &self.pieces {
+            bytes.copy_to_volatile_slice(piece.bytes);
+            match bytes.offset(piece.bytes.len()) {
+                Ok(rest) if !rest.is_empty() => bytes = rest,
+                _ => break,
+            }
+        }
+    }
+
+    /// Completes the oldest chain, with as many of `written` bytes as it holds, and returns the
+    /// rest of them. The guest sees it after `publish`.
+    pub fn complete(&mut self, written: usize) -> usize {
+        let Some(chain) = self.chains.pop_front() else { return written };
+        let len = written.min(chain.len);
+        let mut unmarked = len;
+        for _ in 0..chain.pieces {
+            if let (Some(piece), Some((log, _))) = (self.pieces.pop_front(), self.context.log)
+                && unmarked > 0
+            {
+                log.mark(piece.address, unmarked.min(piece.bytes.len()));
+                unmarked = unmarked.saturating_sub(piece.bytes.len());
+            }
+        }
+        let offset = RING_HEADER + usize::from(self.next_used & (self.size() - 1)) * USED_ENTRY;
+        let entry = self.used.get_ref::<[u32; 2]>(offset).expect("within the checked ring");
+        entry.store([chain.head.into(), u32::try_from(len).unwrap_or(u32::MAX)]);
+        self.next_used = self.next_used.wrapping_add(1);
+        written - len
+    }
+
+    /// Shows the completed chains to the guest, with at most one interrupt.
+    pub fn publish(&mut self) {
+        if self.next_used == self.published {
+            return;
+        }
+        let interrupt = self.signals.publish(self.published, self.next_used);
+        self.published = self.next_used;
+        self.mark_used_ring();
+        if interrupt {
+            // The only failure of an eventfd is a full counter, which is an interrupt pending.
+            let _ = self.vring.signal_used_queue();
+            self.context.stats.interrupts.add(1);
+        }
+    }
+
+    pub fn avail_index(&self) -> u16 {
+        self.signals.avail_index()
+    }
+
+    /// The available index up to which chains have been taken.
+    pub fn taken_index(&self) -> u16 {
+        self.vring.get_queue().next_avail()
+    }
+
+    /// Whether the guest is known to have seen every published chain.
+    pub fn guest_caught_up(&self) -> bool {
+        self.signals.caught_up(self.published)
+    }
+
+    /// Whether the guest's side of the ring is blank, as it is when we see a private copy of it.
+    pub fn looks_untouched(&self) -> bool {
+        let table = GuestAddress(self.walker.areas[0].start);
+        let first = self.walker.memory.get_slice(table, DESCRIPTOR);
+        self.avail_index() == 0
+            && first.is_ok_and(|bytes| bytes.get_ref::<u64>(0).is_ok_and(|word| word.load() == 0))
+    }
+
+    /// Asks for a kick once `count` chains follow index `seen`. Returns true if they already do.
+    pub fn request_kick(&mut self, seen: u16, count: u16) -> bool {
+        self.kick_requested = true;
+        let there = self.signals.request_kick(seen, count);
+        self.mark_used_ring();
+        there && self.vring.get_queue().ready()
+    }
+
+    pub fn suppress_kicks(&mut self) {
+        if std::mem::take(&mut self.kick_requested) {
+            self.signals.suppress_kicks();
+            self.mark_used_ring();
+        }
+    }
+
+    fn mark_used_ring(&self) {
+        if let Some((log, address)) = self.context.log {
+            log.mark(address, self.used.len());
+        }
+    }
+}
+
+impl Drop for Ring<'_> {
+    /// Hands back the chains that were not completed, and leaves kicks on for whoever is next.
+    fn drop(&mut self) {
+        self.publish();
+        for _ in 0..self.chains.len() {
+            self.vring.get_queue_mut().go_to_previous_position();
+        }
+        self.request_kick(self.taken_index(), 1);
+    }
+}

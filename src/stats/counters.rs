@@ -1,0 +1,155 @@
+//! The counters of a queue pair. Its worker writes them, and anyone may read them at any time.
+//!
+//! The field names are those of `stats --json`, and so must stay.
+
+use std::collections::BTreeMap;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use serde::{Deserialize, Serialize};
+
+/// A count with one writer, which therefore needs no atomic read-modify-write.
+#[derive(Debug, Default, Serialize, Deserialize)]
+#[serde(transparent)]
+pub struct Counter(AtomicU64);
+
+impl Counter {
+    pub fn add(&self, count: usize) {
+        self.0.store(self.get().wrapping_add(count as u64), Ordering::Relaxed);
+    }
+
+    pub fn set(&self, value: usize) {
+        self.0.store(value as u64, Ordering::Relaxed);
+    }
+
+    pub fn get(&self) -> u64 {
+        self.0.load(Ordering::Relaxed)
+    }
+}
+
+impl Clone for Counter {
+    fn clone(&self) -> Self {
+        Self(self.get().into())
+    }
+}
+
+/// Why the backend dropped a frame.
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, strum::Display,
+)]
+#[serde(rename_all = "snake_case")]
+#[strum(serialize_all = "snake_case")]
+pub enum DropReason {
+    /// Larger than the guest's buffers or MTU, or than any frame may be.
+    TooBig,
+    /// It needs an offload that the guest did not accept.
+    Offload,
+    /// The guest took nothing for the stall timeout.
+    Stalled,
+    /// The guest disabled the queue pair.
+    QueueDisabled,
+    /// The front end went away.
+    Disconnected,
+    /// The built-in queue was full.
+    AqmOverflow,
+    /// CoDel found a standing queue.
+    AqmDelay,
+    /// Its descriptor chain was malformed.
+    BadChain,
+    /// Shorter than its headers.
+    Runt,
+    /// The TAP was down.
+    LinkDown,
+    /// The kernel refused it.
+    Refused,
+}
+
+/// One direction of a pair. At rest, `taken` = `frames` + `held` + the sum of `drops`.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct QueueStats {
+    /// Frames taken from their source: the TAP for RX, the guest for TX.
+    pub taken: Counter,
+    /// Frames delivered, and their bytes without the virtio-net header.
+    pub frames: Counter,
+    pub bytes: Counter,
+    pub held: Counter,
+    pub drops: BTreeMap<DropReason, Counter>,
+    pub batches: Counter,
+    /// Batches of up to 1, 2, 4 ... 64 frames.
+    pub batch_sizes: [Counter; 7],
+    pub kicks: Counter,
+    pub interrupts: Counter,
+    /// Times that the ring was put out of service.
+    pub faults: Counter,
+}
+
+impl QueueStats {
+    fn new(reasons: &[DropReason]) -> Self {
+        let drops = reasons.iter().map(|reason| (*reason, Counter::default())).collect();
+        Self { drops, ..Self::default() }
+    }
+
+    /// Counts the frames that one batch took from their source.
+    pub fn took_batch(&self, frames: usize) {
+        if frames > 0 {
+            let bucket = frames.next_power_of_two().ilog2() as usize;
+            self.batch_sizes[bucket.min(self.batch_sizes.len() - 1)].add(1);
+            self.batches.add(1);
+            self.taken.add(frames);
+        }
+    }
+
+    pub fn delivered(&self, bytes: usize) {
+        self.frames.add(1);
+        self.bytes.add(bytes);
+    }
+
+    pub fn dropped(&self, reason: DropReason, frames: usize) {
+        self.drops[&reason].add(frames);
+    }
+
+    pub fn total_drops(&self) -> u64 {
+        self.drops.values().map(Counter::get).sum()
+    }
+}
+
+/// The direction from the TAP to the guest.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct RxStats {
+    #[serde(flatten)]
+    pub queue: QueueStats,
+    /// Times that intake from the TAP stopped and woke, and the time between the two.
+    pub stops: Counter,
+    pub wakes: Counter,
+    pub stopped_ns: Counter,
+    /// The limit on frames in flight; 0 if there is none.
+    pub limit: Counter,
+    pub stalls: Counter,
+    pub ecn_marks: Counter,
+    /// Frames read straight into the guest's buffers.
+    pub direct_frames: Counter,
+}
+
+/// Aligned so that two workers share no cache line.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[repr(align(128))]
+pub struct PairStats {
+    pub rx: RxStats,
+    pub tx: QueueStats,
+}
+
+impl Default for PairStats {
+    fn default() -> Self {
+        use DropReason::*;
+        let rx = [TooBig, Offload, Stalled, QueueDisabled, Disconnected, AqmOverflow, AqmDelay];
+        Self {
+            rx: RxStats { queue: QueueStats::new(&rx), ..RxStats::default() },
+            tx: QueueStats::new(&[TooBig, QueueDisabled, BadChain, Runt, LinkDown, Refused]),
+        }
+    }
+}
+
+impl PairStats {
+    pub fn queues(&self) -> [(&'static str, &QueueStats); 2] {
+        [("rx", &self.rx.queue), ("tx", &self.tx)]
+    }
+}

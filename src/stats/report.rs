@@ -1,0 +1,70 @@
+//! Everything that the running backend knows about itself. The field names are those of
+//! `stats --json`, and so must stay.
+
+use serde::{Deserialize, Serialize};
+
+use super::PairStats;
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Report {
+    pub uptime_seconds: f64,
+    pub modes: Modes,
+    /// The connected front end, if any.
+    pub front_end: Option<FrontEnd>,
+    pub control: ControlStats,
+    pub tap: TapStats,
+    pub pairs: Vec<PairStats>,
+}
+
+/// The modes in effect, with every `auto` resolved.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Modes {
+    pub backpressure: bool,
+    pub aqm: String,
+    pub rx_limit: String,
+    pub io: String,
+    pub batch: usize,
+    pub sandbox: bool,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct FrontEnd {
+    /// The negotiated virtio features, by their names in the specification.
+    pub features: Vec<String>,
+    /// The pairs whose rings are started and enabled.
+    pub active_pairs: Vec<usize>,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct ControlStats {
+    pub connections: u64,
+    /// Connections that the backend closed because of a bad message.
+    pub protocol_errors: u64,
+    /// RARP frames sent for a migrated guest.
+    pub announcements: u64,
+}
+
+/// The kernel's view of the device. Its "tx" is the guest's "rx".
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct TapStats {
+    pub name: String,
+    pub txqueuelen: u32,
+    pub tx_packets: u64,
+    pub tx_dropped: u64,
+    pub rx_packets: u64,
+    pub rx_dropped: u64,
+    /// The part of `tx_dropped` that fell while the backend had the kernel discard frames.
+    pub shed: u64,
+    /// The pairs whose frames the kernel is discarding because their guest has stalled.
+    pub stalled_pairs: Vec<usize>,
+    pub qdisc: QdiscStats,
+}
+
+/// The root qdisc, with its children summed up.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct QdiscStats {
+    pub kind: String,
+    pub backlog_frames: u64,
+    pub backlog_bytes: u64,
+    pub drops: u64,
+}

@@ -1,0 +1,159 @@
+//! A report for people: the path of a frame, from the qdisc to the guest.
+
+use std::fmt::{self, Display, Formatter};
+
+use super::{Counter, PairStats, Report};
+
+const HEADINGS: [&str; 12] = [
+    "queue",
+    "frames",
+    "bytes",
+    "drops",
+    "held",
+    "batch",
+    "kicks",
+    "interrupts",
+    "stops",
+    "wakes",
+    "stopped",
+    "limit",
+];
+
+/// Displays totals, or rates per second if there is an earlier report.
+pub struct Table<'a> {
+    pub report: &'a Report,
+    pub earlier: Option<&'a Report>,
+}
+
+impl Table<'_> {
+    /// The growth of a counter since the earlier report, or since the start.
+    fn growth(&self, counter: impl Fn(&Report) -> u64) -> u64 {
+        counter(self.report).saturating_sub(self.earlier.map_or(0, counter))
+    }
+
+    fn seconds(&self) -> Option<f64> {
+        self.earlier.map(|earlier| self.report.uptime_seconds - earlier.uptime_seconds)
+    }
+
+    fn amount(&self, growth: u64) -> String {
+        match self.seconds() {
+            Some(seconds) => format!("{:.0}/s", growth as f64 / seconds),
+            None => growth.to_string(),
+        }
+    }
+
+    fn pair_growth(&self, pair: usize, counter: impl Fn(&PairStats) -> u64) -> u64 {
+        self.growth(|report| report.pairs.get(pair).map_or(0, &counter))
+    }
+
+    fn row(&self, pair: usize, side: usize) -> Vec<String> {
+        let stats = &self.report.pairs[pair];
+        let (direction, queue) = stats.queues()[side];
+        let growth = |counter: fn(&super::QueueStats) -> u64| {
+            self.pair_growth(pair, |stats| counter(stats.queues()[side].1))
+        };
+        let batches = growth(|queue| queue.batches.get()).max(1);
+        let mut row = vec![
+            format!("{direction}{pair}"),
+            self.amount(growth(|queue| queue.frames.get())),
+            self.amount(growth(|queue| queue.bytes.get())),
+            self.amount(growth(|queue| queue.total_drops())),
+            queue.held.get().to_string(),
+            format!("{:.1}", growth(|queue| queue.taken.get()) as f64 / batches as f64),
+            self.amount(growth(|queue| queue.kicks.get())),
+            self.amount(growth(|queue| queue.interrupts.get())),
+        ];
+        if direction == "rx" {
+            let stopped = self.pair_growth(pair, |stats| stats.rx.stopped_ns.get()) as f64 / 1e9;
+            row.extend([
+                self.amount(self.pair_growth(pair, |stats| stats.rx.stops.get())),
+                self.amount(self.pair_growth(pair, |stats| stats.rx.wakes.get())),
+                match self.seconds() {
+                    Some(seconds) => format!("{:.0}%", (100.0 * stopped / seconds).min(100.0)),
+                    None => format!("{stopped:.3}s"),
+                },
+                match stats.rx.limit.get() {
+                    0 => "-".into(),
+                    limit => limit.to_string(),
+                },
+            ]);
+        }
+        row
+    }
+
+    fn summary(&self, out: &mut Formatter<'_>) -> fmt::Result {
+        let Report { modes, front_end, tap, .. } = self.report;
+        let on_off = |on| if on { "on" } else { "off" };
+        writeln!(
+            out,
+            "modes      backpressure {}, aqm {}, rx-limit {}, io {}, batch {}, sandbox {}",
+            on_off(modes.backpressure),
+            modes.aqm,
+            modes.rx_limit,
+            modes.io,
+            modes.batch,
+            on_off(modes.sandbox),
+        )?;
+        match front_end {
+            Some(front_end) => {
+                writeln!(out, "front end  connected, active pairs {:?}", front_end.active_pairs)?;
+                writeln!(out, "features   {}", front_end.features.join(" "))?;
+            }
+            None => writeln!(out, "front end  none")?,
+        }
+        writeln!(
+            out,
+            "qdisc      {}: backlog {} frames ({} bytes), dropped {}",
+            tap.qdisc.kind,
+            tap.qdisc.backlog_frames,
+            tap.qdisc.backlog_bytes,
+            self.amount(self.growth(|report| report.tap.qdisc.drops)),
+        )?;
+        writeln!(
+            out,
+            "tap        {}: ring of {}, dropped {} towards the guest ({} shed), {} from it",
+            tap.name,
+            tap.txqueuelen,
+            self.amount(self.growth(|report| report.tap.tx_dropped)),
+            self.amount(self.growth(|report| report.tap.shed)),
+            self.amount(self.growth(|report| report.tap.rx_dropped)),
+        )?;
+        if !tap.stalled_pairs.is_empty() {
+            writeln!(out, "stalled    pairs {:?}: the guest takes no frames", tap.stalled_pairs)?;
+        }
+        Ok(())
+    }
+
+    fn drops(&self, out: &mut Formatter<'_>, pair: usize, side: usize) -> fmt::Result {
+        let (direction, queue) = self.report.pairs[pair].queues()[side];
+        for reason in queue.drops.keys() {
+            let count = |stats: &PairStats| {
+                stats.queues()[side].1.drops.get(reason).map_or(0, Counter::get)
+            };
+            match self.pair_growth(pair, count) {
+                0 => {}
+                growth => {
+                    writeln!(out, "{direction}{pair} dropped {}: {reason}", self.amount(growth))?
+                }
+            }
+        }
+        Ok(())
+    }
+}
+
+impl Display for Table<'_> {
+    fn fmt(&self, out: &mut Formatter<'_>) -> fmt::Result {
+        self.summary(out)?;
+        writeln!(out)?;
+        let queues = || (0..self.report.pairs.len()).flat_map(|pair| [(pair, 0), (pair, 1)]);
+        let mut rows = vec![HEADINGS.map(String::from).to_vec()];
+        rows.extend(queues().map(|(pair, side)| self.row(pair, side)));
+        let width = |column| rows.iter().filter_map(|row| row.get(column)).map(String::len).max();
+        let widths: Vec<usize> = (0..HEADINGS.len()).filter_map(width).collect();
+        for row in &rows {
+            let cells = row.iter().zip(&widths).map(|(cell, width)| format!("{cell:>width$}"));
+            writeln!(out, "{}", cells.collect::<Vec<_>>().join("  "))?;
+        }
+        queues().try_for_each(|(pair, side)| self.drops(out, pair, side))
+    }
+}

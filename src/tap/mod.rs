@@ -1,0 +1,19 @@
+//! The TAP device: opening it, its link and qdisc, its offloads, and batched I/O on its queues.
+
+mod device;
+pub mod diagnosis;
+mod error;
+mod header;
+mod io;
+mod ioctl;
+mod netlink;
+mod open;
+mod queueing;
+
+pub use device::Tap;
+pub use error::Error;
+pub use header::{HEADER_LEN, Header, MAX_FRAME, MIN_FRAME, Offloads};
+pub use io::{Batch, Engine, MAX_BATCH, QueueIo};
+pub use ioctl::RUNTIME_REQUESTS;
+pub use open::{Backpressure, Source};
+pub use queueing::Queueing;

@@ -1,0 +1,149 @@
+//! Gets the queues of a TAP: by creating it, attaching to it, or inheriting them.
+
+use std::fs::{File, OpenOptions};
+use std::io;
+use std::os::fd::RawFd;
+use std::os::unix::fs::OpenOptionsExt;
+
+use super::Error;
+use super::ioctl::{self, Flags};
+use super::netlink::{Kind, Link, Netlink};
+use crate::sys;
+
+/// Where the queues come from.
+#[derive(Clone, Debug)]
+pub enum Source {
+    Named { name: String, queues: u16 },
+    Inherited(Vec<RawFd>),
+}
+
+/// Whether `IFF_BACKPRESSURE` is in effect, and why not.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, strum::Display)]
+pub enum Backpressure {
+    #[strum(to_string = "IFF_BACKPRESSURE is set")]
+    On,
+    #[strum(to_string = "--backpressure off was given")]
+    Declined,
+    #[strum(to_string = "this kernel has no IFF_BACKPRESSURE; use Linux 7.3 or later")]
+    KernelLacksIt,
+    #[strum(to_string = "macvtap has no IFF_BACKPRESSURE; use a TAP on a bridge")]
+    Macvtap,
+    #[strum(
+        to_string = "whoever opened the TAP first did not set IFF_BACKPRESSURE; have them set it"
+    )]
+    OpenedWithout,
+}
+
+pub(super) struct Opened {
+    pub queues: Vec<File>,
+    pub link: Link,
+    pub created: bool,
+    pub backpressure: Backpressure,
+}
+
+pub(super) fn clone_device() -> io::Result<File> {
+    OpenOptions::new().read(true).write(true).custom_flags(libc::O_NONBLOCK).open("/dev/net/tun")
+}
+
+/// `wanted` is whether backpressure is demanded, refused or left open.
+pub(super) fn open(
+    netlink: &Netlink,
+    source: &Source,
+    wanted: Option<bool>,
+) -> Result<Opened, Error> {
+    let (queues, created) = match source {
+        Source::Named { name, queues } => attach(netlink, name, *queues, wanted != Some(false))?,
+        Source::Inherited(fds) => (inherit(fds)?, false),
+    };
+    let first = &queues[0];
+    let (name, flags) = ioctl::interface(first).map_err(Error::during("query", "the TAP"))?;
+    let address = ioctl::hardware_address(first).map_err(Error::during("query", &name))?;
+    let link = netlink.link_named(&name).map_err(Error::during("query", &name))?;
+    let link = link
+        .filter(|link| link.address == address)
+        .ok_or_else(|| Error::OtherNamespace(name.clone()))?;
+    if let (Source::Inherited(fds), true) = (source, link.packet_info) {
+        return Err(Error::BadDescriptor { fd: fds[0], cause: "it lacks IFF_NO_PI".into() });
+    }
+
+    // An older kernel ignores the flag, and so does a device that another process opened first.
+    let supported = ioctl::supported_flags(first).map_err(Error::during("query", &name))?;
+    let backpressure = match (flags.contains(Flags::BACKPRESSURE), wanted) {
+        (true, Some(false)) => return Err(Error::BackpressureFixed(name)),
+        (true, _) => Backpressure::On,
+        (false, Some(false)) => Backpressure::Declined,
+        _ if link.kind == Kind::Macvtap => Backpressure::Macvtap,
+        _ if !supported.contains(Flags::BACKPRESSURE) => Backpressure::KernelLacksIt,
+        _ => Backpressure::OpenedWithout,
+    };
+    if wanted == Some(true) && backpressure != Backpressure::On {
+        return Err(Error::NoBackpressure(backpressure.to_string()));
+    }
+    Ok(Opened { queues, link, created, backpressure })
+}
+
+/// Also returns whether the device is new.
+fn attach(
+    netlink: &Netlink,
+    name: &str,
+    count: u16,
+    backpressure: bool,
+) -> Result<(Vec<File>, bool), Error> {
+    let existing = netlink.link_named(name).map_err(Error::during("query", name))?;
+    let multi_queue = match &existing {
+        None => count > 1,
+        Some(Link { kind: Kind::Tap, multi_queue: false, .. }) if count > 1 => {
+            return Err(Error::SingleQueue(name.into()));
+        }
+        Some(Link { kind: Kind::Tap, multi_queue, .. }) => *multi_queue,
+        Some(Link { kind: Kind::Macvtap, .. }) => return Err(Error::Macvtap(name.into())),
+        Some(Link { kind: Kind::Other(kind), .. }) => {
+            return Err(Error::NotTap { name: name.into(), kind: kind.clone() });
+        }
+    };
+    let mut flags = Flags::TAP | Flags::NO_PI | Flags::VNET_HDR;
+    flags.set(Flags::MULTI_QUEUE, multi_queue);
+    flags.set(Flags::BACKPRESSURE, backpressure);
+
+    let mut queues = Vec::new();
+    for index in 0..count {
+        let queue = clone_device().map_err(Error::NoDriver)?;
+        flags.set(Flags::EXCLUSIVE, existing.is_none() && index == 0);
+        ioctl::set_interface(&queue, name, flags).map_err(|error| match error.raw_os_error() {
+            Some(libc::EPERM) if existing.is_none() => Error::CannotCreate(name.into()),
+            Some(libc::EPERM) => Error::CannotAttach(name.into()),
+            Some(libc::EBUSY | libc::E2BIG) => Error::Busy(name.into()),
+            _ => Error::during("attach to", name)(error),
+        })?;
+        queues.push(queue);
+    }
+    // Another process may have opened the device first, with another frame format.
+    let (_, granted) = ioctl::interface(&queues[0]).map_err(Error::during("query", name))?;
+    let shared = existing.as_ref().filter(|link| link.open_queues > 0);
+    if !granted.contains(Flags::VNET_HDR) || shared.is_some_and(|link| link.packet_info) {
+        return Err(Error::Busy(name.into()));
+    }
+    Ok((queues, existing.is_none()))
+}
+
+fn inherit(fds: &[RawFd]) -> Result<Vec<File>, Error> {
+    let mut device = None;
+    let mut adopt = |fd: RawFd| -> Result<File, String> {
+        let queue = File::from(sys::adopt(fd).map_err(|error| error.to_string())?);
+        let (name, flags) = ioctl::interface(&queue).map_err(|_| "it is not attached to a TAP")?;
+        for (flag, label) in [(Flags::TAP, "IFF_TAP"), (Flags::VNET_HDR, "IFF_VNET_HDR")] {
+            if !flags.contains(flag) {
+                return Err(format!("it lacks {label}"));
+            }
+        }
+        if fds.len() > 1 && !flags.contains(Flags::MULTI_QUEUE) {
+            return Err("it lacks IFF_MULTI_QUEUE".into());
+        }
+        if *device.get_or_insert(name.clone()) != name {
+            return Err(format!("it belongs to {name}, unlike the first"));
+        }
+        sys::set_nonblocking(&queue).map_err(|error| error.to_string())?;
+        Ok(queue)
+    };
+    fds.iter().map(|&fd| adopt(fd).map_err(|cause| Error::BadDescriptor { fd, cause })).collect()
+}

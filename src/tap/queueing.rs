@@ -1,0 +1,85 @@
+//! The length of the TAP's ring, and the qdisc in front of it.
+
+use netlink_packet_route::tc::TcHandle;
+
+use super::Error;
+use super::netlink::{Link, Netlink, Qdisc};
+
+/// The ring of a TAP that is created with backpressure: one batch. See `docs/queues.md`.
+pub const SHORT_RING: u32 = 64;
+/// The kernel's default txqueuelen.
+pub const STOCK_RING: u32 = 1000;
+/// What a stock TAP can hold in its ring and its qdisc together.
+pub const FIFO_FRAMES: u32 = 2 * STOCK_RING;
+const MQ_HANDLE: u16 = 1;
+
+/// What the user asked for.
+#[derive(Clone, Debug, Default)]
+pub struct Queueing {
+    pub txqueuelen: Option<u32>,
+    pub qdisc: Option<String>,
+}
+
+impl Queueing {
+    /// `shorten` gives the device a short ring unless another length was asked for.
+    pub(super) fn apply(
+        &self,
+        netlink: &Netlink,
+        link: &Link,
+        queues: u16,
+        shorten: bool,
+    ) -> Result<(), Error> {
+        let name = &link.name;
+        let txqueuelen = self.txqueuelen.or(shorten.then_some(SHORT_RING));
+        let install = |kind: &str| {
+            install(netlink, link, queues, kind).map_err(|error| match error.raw_os_error() {
+                Some(libc::ENOENT) => Error::UnknownQdisc(kind.into()),
+                _ => Error::during("set the qdisc of", name)(error),
+            })
+        };
+
+        if let Some(kind) = &self.qdisc {
+            install(kind)?;
+        } else if shorten || txqueuelen.is_some_and(|frames| frames < link.txqueuelen) {
+            // pfifo_fast would shrink with the ring, and lose bursts that the device used to hold.
+            let qdiscs =
+                netlink.qdiscs(link.index).map_err(Error::during("read the qdisc of", name))?;
+            if shorten || is_stock(&qdiscs) {
+                install("fq_codel").or_else(|_| install("pfifo"))?;
+            }
+        }
+        if let Some(frames) = txqueuelen.filter(|frames| *frames != link.txqueuelen) {
+            netlink
+                .set_txqueuelen(link.index, frames)
+                .map_err(Error::during("set the txqueuelen of", name))?;
+        }
+        Ok(())
+    }
+}
+
+/// Whether the queues have `pfifo_fast`, whose limit is the txqueuelen, and nothing else.
+pub fn is_stock(qdiscs: &[Qdisc]) -> bool {
+    let mut kinds = qdiscs.iter().map(|qdisc| qdisc.stats.kind.as_str());
+    kinds.clone().any(|kind| kind == "pfifo_fast")
+        && kinds.all(|kind| matches!(kind, "pfifo_fast" | "mq" | "ingress" | "clsact"))
+}
+
+/// Gives each queue a qdisc of its own, so that a full queue does not hold up the others.
+fn install(netlink: &Netlink, link: &Link, queues: u16, kind: &str) -> std::io::Result<()> {
+    let limit = match kind {
+        "pfifo" | "pfifo_head_drop" => Some(FIFO_FRAMES),
+        "bfifo" => Some(FIFO_FRAMES * (link.mtu + 14)),
+        _ => None,
+    };
+    if !link.multi_queue || kind == "noqueue" {
+        return netlink.set_qdisc(link.index, TcHandle::ROOT, TcHandle::UNSPEC, kind, limit);
+    }
+    // The kernel's own mq has no handle to hang children on. One with a handle cannot be changed
+    // in place, so put something else there first.
+    netlink.set_qdisc(link.index, TcHandle::ROOT, TcHandle::UNSPEC, "pfifo", None)?;
+    let root = TcHandle { major: MQ_HANDLE, minor: 0 };
+    netlink.set_qdisc(link.index, TcHandle::ROOT, root, "mq", None)?;
+    (1..=queues).try_for_each(|minor| {
+        netlink.set_qdisc(link.index, TcHandle { minor, ..root }, TcHandle::UNSPEC, kind, limit)
+    })
+}

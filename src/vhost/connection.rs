@@ -1,0 +1,169 @@
+//! One front end's connection: pause, apply a message, resume.
+//!
+//! The `vhost` crate decodes all messages but four. It refuses SET_VRING_ENABLE before
+//! SET_FEATURES, which is when QEMU sends it, and it lacks SEND_RARP, NET_SET_MTU and SET_LOG_FD.
+
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::os::unix::net::UnixStream;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::{Duration, Instant};
+
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+use vhost::vhost_user::message::FrontendReq;
+use vhost::vhost_user::{
+    BackendReqHandler, Error as VhostError, VhostUserBackendReqHandlerMut,
+    VhostUserProtocolFeatures,
+};
+
+use super::announce;
+use super::error::{Fatal, Violation};
+use super::message::{Message, Peeked, Scope};
+use super::session::Session;
+use crate::stats::FrontEnd;
+
+/// How long a front end may leave a message unfinished, or its replies unread.
+const PATIENCE: Duration = Duration::from_secs(5);
+/// The least MTU that virtio allows.
+const MIN_MTU: u16 = 68;
+
+/// The state of a connection after `serve`.
+#[derive(Debug)]
+pub enum Progress {
+    /// Call again when the socket is readable.
+    Served,
+    /// The front end is in the middle of something. Call again shortly.
+    Waiting,
+    Closed,
+    /// The front end broke the protocol, in the way described.
+    Broken(String),
+}
+
+/// What a connection does to the world outside its session.
+pub trait Effects {
+    fn pause(&mut self, scope: Scope) -> Result<(), Fatal>;
+    /// Brings the TAP in line with `session`, and resumes the paused workers.
+    fn follow(&mut self, session: &Session) -> Result<(), Fatal>;
+    fn announce(&mut self, frame: &[u8]);
+    fn check_mtu(&mut self, mtu: u16);
+}
+
+pub struct Connection {
+    socket: UnixStream,
+    decoder: BackendReqHandler<Mutex<Session>>,
+    session: Arc<Mutex<Session>>,
+    waiting_since: Option<Instant>,
+}
+
+impl Connection {
+    pub fn new(socket: UnixStream, session: Session) -> io::Result<Self> {
+        socket.set_nonblocking(false)?;
+        let session = Arc::new(Mutex::new(session));
+        let decoder = BackendReqHandler::from_stream(socket.try_clone()?, session.clone());
+        Ok(Self { socket, decoder, session, waiting_since: None })
+    }
+
+    pub fn summary(&self) -> FrontEnd {
+        self.session().summary()
+    }
+
+    /// Handles the next message, if it is all there. Never waits for the front end.
+    pub fn serve(&mut self, device: &mut impl Effects) -> Result<Progress, Fatal> {
+        let message = match Message::peek(&self.socket) {
+            Ok(Peeked::Nothing) => return Ok(Progress::Served),
+            Ok(Peeked::Closed) => return Ok(Progress::Closed),
+            Ok(Peeked::Partial) => return Ok(self.wait("it stopped in the middle of a message")),
+            Ok(Peeked::Whole(message)) => message,
+            Err(error) => return Ok(Progress::Broken(error.to_string())),
+        };
+        if self.readiness().is_empty() {
+            return Ok(self.wait("it does not read its replies"));
+        }
+        self.waiting_since = None;
+        log::debug!("front end: {:?}", message.request);
+
+        device.pause(message.scope(&self.socket))?;
+        match self.apply(message, device) {
+            Ok(()) => device.follow(&self.session()).map(|()| Progress::Served),
+            Err(VhostError::Disconnected | VhostError::SocketBroken(_)) => Ok(Progress::Closed),
+            Err(error) => {
+                Ok(Progress::Broken(format!("{:?}: {}", message.request, describe(error))))
+            }
+        }
+    }
+
+    fn apply(&mut self, message: Message, device: &mut impl Effects) -> Result<(), VhostError> {
+        let number = || {
+            message.read(&self.socket).map(u64::from_ne_bytes).map_err(VhostError::ReqHandlerError)
+        };
+        let result = match message.request {
+            FrontendReq::SET_VRING_ENABLE => {
+                let body = number()?;
+                let index = u32::try_from(body & 0xffff_ffff).expect("32 bits");
+                match body >> 32 {
+                    value @ (0 | 1) => self.session().set_vring_enable(index, value == 1),
+                    value => Err(Violation::Value(value).into()),
+                }
+            }
+            FrontendReq::SEND_RARP => {
+                let [mac @ .., _, _] = number()?.to_ne_bytes();
+                device.announce(&announce::rarp(mac));
+                Ok(())
+            }
+            FrontendReq::NET_SET_MTU => {
+                let value = number()?;
+                let mtu = u16::try_from(value).ok().filter(|mtu| *mtu >= MIN_MTU);
+                self.session().mtu = mtu;
+                mtu.map(|mtu| device.check_mtu(mtu)).ok_or(Violation::Value(value).into())
+            }
+            // It offers a way to say that the log has changed, which no front end relies on.
+            FrontendReq::SET_LOG_FD => {
+                message.read::<0>(&self.socket).map(drop).map_err(VhostError::ReqHandlerError)
+            }
+            _ => return self.decoder.handle_request(),
+        };
+        if self.session().protocol.contains(VhostUserProtocolFeatures::REPLY_ACK) {
+            message.acknowledge(&self.socket, result.is_ok()).map_err(VhostError::SocketBroken)?;
+        }
+        result
+    }
+
+    fn wait(&mut self, complaint: &str) -> Progress {
+        let since = *self.waiting_since.get_or_insert_with(Instant::now);
+        if self.readiness().contains(PollFlags::POLLHUP) || since.elapsed() >= PATIENCE {
+            Progress::Broken(complaint.into())
+        } else {
+            Progress::Waiting
+        }
+    }
+
+    /// Empty if a reply would block.
+    fn readiness(&self) -> PollFlags {
+        let mut socket = [PollFd::new(self.socket.as_fd(), PollFlags::POLLOUT)];
+        let polled = poll(&mut socket, PollTimeout::ZERO).ok();
+        polled.and(socket[0].revents()).unwrap_or(PollFlags::empty())
+    }
+
+    fn session(&self) -> MutexGuard<'_, Session> {
+        self.session.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+impl AsFd for Connection {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.socket.as_fd()
+    }
+}
+
+fn describe(error: VhostError) -> String {
+    match error {
+        VhostError::ReqHandlerError(cause) => cause.to_string(),
+        VhostError::InvalidMessage | VhostError::InvalidParam | VhostError::IncorrectFds => {
+            "its size, its contents or its number of descriptors is wrong".into()
+        }
+        VhostError::SocketRetry(_) => {
+            "its descriptors were cut off; raise the limit on open files (ulimit -n)".into()
+        }
+        other => other.to_string(),
+    }
+}

@@ -1,0 +1,74 @@
+//! What can go wrong with a connection, and what that costs.
+
+use std::io;
+
+use crate::worker;
+
+/// The front end broke the protocol. That costs its connection.
+#[derive(Debug, thiserror::Error)]
+pub enum Violation {
+    #[error("there is no ring {0}; start the backend with more --queue-pairs")]
+    NoSuchRing(u32),
+    #[error("ring size {0} is not a power of two up to 32768")]
+    RingSize(u32),
+    #[error("ring base {0} is not a 16-bit index")]
+    RingBase(u32),
+    #[error("the ring is running")]
+    RingRunning,
+    #[error("the ring is started before its size and addresses are set")]
+    RingIncomplete,
+    #[error("a ring is misaligned")]
+    RingAlignment,
+    #[error(
+        "ring address {0:#x} is not in shared memory; start QEMU with -object memory-backend-memfd,share=on"
+    )]
+    RingUnshared(u64),
+    #[error("a ring without a kick descriptor would have to be polled, which is not supported")]
+    NoKick,
+    #[error("the descriptor is not an eventfd")]
+    NotEventFd,
+    #[error("feature bits {0:#x} were not offered")]
+    Features(u64),
+    #[error("a region of {size} bytes at offset {offset} is larger than its file of {file} bytes")]
+    RegionBeyondFile { offset: u64, size: u64, file: u64 },
+    #[error("cannot map a region: {0}")]
+    Map(String),
+    #[error("memory regions overlap, or overflow the address space")]
+    RegionLayout,
+    #[error("there are more than {0} memory regions")]
+    TooManyRegions(usize),
+    #[error("{0} is not a valid value")]
+    Value(u64),
+    #[error("it is not supported")]
+    Unsupported,
+}
+
+/// The backend cannot go on.
+#[derive(Debug, thiserror::Error)]
+pub enum Fatal {
+    #[error(transparent)]
+    Worker(worker::Error),
+    #[error("cannot control the TAP: {0}")]
+    Tap(io::Error),
+}
+
+impl From<worker::Error> for Fatal {
+    fn from(error: worker::Error) -> Self {
+        Self::Worker(error)
+    }
+}
+
+impl From<io::Error> for Fatal {
+    fn from(error: io::Error) -> Self {
+        match error.raw_os_error() {
+            Some(libc::EBADFD | libc::ENODEV) => Self::Worker(worker::Error::TapDeleted),
+            _ => Self::Tap(error),
+        }
+    }
+}
+
+impl From<Violation> for vhost::vhost_user::Error {
+    fn from(violation: Violation) -> Self {
+        Self::ReqHandlerError(io::Error::other(violation))
+    }
+}

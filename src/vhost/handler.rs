@@ -1,0 +1,207 @@
+//! The messages that the `vhost` crate decodes, applied to the session.
+
+use std::fs::File;
+
+use vhost::VhostUserMemoryRegionBase as RegionBase;
+use vhost::vhost_user::message::{
+    VhostTransferStateDirection, VhostTransferStatePhase, VhostUserConfigFlags, VhostUserInflight,
+    VhostUserLog, VhostUserMemoryRegion, VhostUserShMemConfig, VhostUserSharedMsg,
+    VhostUserSingleMemoryRegion, VhostUserVringAddrFlags, VhostUserVringState,
+};
+use vhost::vhost_user::{
+    GpuBackend, Result, VhostUserBackendReqHandlerMut, VhostUserProtocolFeatures,
+};
+
+use super::error::Violation;
+use super::features::{Features, PROTOCOL};
+use super::memory::{self, MAX_REGIONS, MemoryTable};
+use super::session::Session;
+use super::vring::Vring;
+use crate::ring::DirtyLog;
+
+fn unsupported<T>() -> Result<T> {
+    Err(Violation::Unsupported.into())
+}
+
+fn require_offered(bits: u64, offered: u64) -> Result<()> {
+    match bits & !offered {
+        0 => Ok(()),
+        others => Err(Violation::Features(others).into()),
+    }
+}
+
+impl Session {
+    /// A ring that failed for want of memory may work now.
+    fn memory_changed(&self) {
+        self.rings.iter().for_each(Vring::revive);
+    }
+}
+
+impl VhostUserBackendReqHandlerMut for Session {
+    fn set_owner(&mut self) -> Result<()> {
+        Ok(())
+    }
+
+    /// Deprecated. The specification suggests disabling all rings.
+    fn reset_owner(&mut self) -> Result<()> {
+        self.rings.iter_mut().for_each(|ring| ring.enabled = Some(false));
+        Ok(())
+    }
+
+    fn get_features(&mut self) -> Result<u64> {
+        Ok(self.offered.bits())
+    }
+
+    fn set_features(&mut self, bits: u64) -> Result<()> {
+        require_offered(bits, self.offered.bits())?;
+        self.features = Some(Features::from_bits_truncate(bits));
+        Ok(())
+    }
+
+    fn get_protocol_features(&mut self) -> Result<VhostUserProtocolFeatures> {
+        Ok(PROTOCOL)
+    }
+
+    fn set_protocol_features(&mut self, bits: u64) -> Result<()> {
+        require_offered(bits, PROTOCOL.bits())?;
+        self.protocol = VhostUserProtocolFeatures::from_bits_truncate(bits);
+        Ok(())
+    }
+
+    /// Front ends of network devices compare this with their number of pairs.
+    fn get_queue_num(&mut self) -> Result<u64> {
+        Ok(self.rings.len() as u64 / 2)
+    }
+
+    fn set_mem_table(
+        &mut self,
+        regions: &[VhostUserMemoryRegion],
+        files: Vec<File>,
+        _postcopy: Option<bool>,
+    ) -> Result<Option<Vec<RegionBase>>> {
+        let mut table = MemoryTable::default();
+        regions.iter().zip(files).try_for_each(|(region, file)| table.add(region, file))?;
+        self.memory = table;
+        self.memory_changed();
+        Ok(None)
+    }
+
+    fn get_max_mem_slots(&mut self) -> Result<u64> {
+        Ok(MAX_REGIONS as u64)
+    }
+
+    fn add_mem_region(
+        &mut self,
+        region: &VhostUserSingleMemoryRegion,
+        file: File,
+        _postcopy: Option<bool>,
+    ) -> Result<Option<RegionBase>> {
+        self.memory.add(region, file)?;
+        self.memory_changed();
+        Ok(None)
+    }
+
+    fn remove_mem_region(&mut self, region: &VhostUserSingleMemoryRegion) -> Result<()> {
+        self.memory.remove(region);
+        Ok(())
+    }
+
+    fn set_log_base(&mut self, log: &VhostUserLog, file: File) -> Result<()> {
+        self.log = Some(DirtyLog::new(memory::map(file, log.mmap_offset, log.mmap_size)?).into());
+        Ok(())
+    }
+
+    fn set_vring_num(&mut self, index: u32, size: u32) -> Result<()> {
+        Ok(self.ring(index)?.set_size(size)?)
+    }
+
+    fn set_vring_addr(
+        &mut self,
+        index: u32,
+        flags: VhostUserVringAddrFlags,
+        table: u64,
+        used: u64,
+        avail: u64,
+        log: u64,
+    ) -> Result<()> {
+        let [table, avail, used] =
+            [table, avail, used].map(|address| self.memory.translate(address));
+        let log = flags.contains(VhostUserVringAddrFlags::VHOST_VRING_F_LOG).then_some(log);
+        Ok(self.ring(index)?.set_addresses(table?, avail?, used?, log)?)
+    }
+
+    fn set_vring_base(&mut self, index: u32, base: u32) -> Result<()> {
+        Ok(self.ring(index)?.set_base(base)?)
+    }
+
+    fn get_vring_base(&mut self, index: u32) -> Result<VhostUserVringState> {
+        let base = self.ring(index)?.stop();
+        // QEMU frees its log when the device stops, and sends a new one at the next start.
+        if !self.rings.iter().any(Vring::is_started) {
+            self.log = None;
+        }
+        Ok(VhostUserVringState::new(index, base.into()))
+    }
+
+    fn set_vring_kick(&mut self, index: u8, file: Option<File>) -> Result<()> {
+        Ok(self.ring(index)?.start(file)?)
+    }
+
+    fn set_vring_call(&mut self, index: u8, file: Option<File>) -> Result<()> {
+        Ok(self.ring(index)?.set_call(file)?)
+    }
+
+    fn set_vring_err(&mut self, index: u8, file: Option<File>) -> Result<()> {
+        Ok(self.ring(index)?.set_error_fd(file)?)
+    }
+
+    fn set_vring_enable(&mut self, index: u32, enable: bool) -> Result<()> {
+        self.ring(index)?.enabled = Some(enable);
+        Ok(())
+    }
+
+    fn reset_device(&mut self) -> Result<()> {
+        unsupported()
+    }
+
+    fn get_config(&mut self, _: u32, _: u32, _: VhostUserConfigFlags) -> Result<Vec<u8>> {
+        unsupported()
+    }
+
+    fn set_config(&mut self, _: u32, _: &[u8], _: VhostUserConfigFlags) -> Result<()> {
+        unsupported()
+    }
+
+    fn set_gpu_socket(&mut self, _: GpuBackend) -> Result<()> {
+        unsupported()
+    }
+
+    fn get_shared_object(&mut self, _: VhostUserSharedMsg) -> Result<File> {
+        unsupported()
+    }
+
+    fn get_inflight_fd(&mut self, _: &VhostUserInflight) -> Result<(VhostUserInflight, File)> {
+        unsupported()
+    }
+
+    fn set_inflight_fd(&mut self, _: &VhostUserInflight, _: File) -> Result<()> {
+        unsupported()
+    }
+
+    fn set_device_state_fd(
+        &mut self,
+        _: VhostTransferStateDirection,
+        _: VhostTransferStatePhase,
+        _: File,
+    ) -> Result<Option<File>> {
+        unsupported()
+    }
+
+    fn check_device_state(&mut self) -> Result<()> {
+        unsupported()
+    }
+
+    fn get_shmem_config(&mut self) -> Result<VhostUserShMemConfig> {
+        unsupported()
+    }
+}

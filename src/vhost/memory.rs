@@ -1,0 +1,100 @@
+//! The guest's memory, as the front end shares it.
+
+use std::fs::File;
+use std::sync::Arc;
+
+use nix::sys::statfs::{HUGETLBFS_MAGIC, fstatfs};
+use vhost::vhost_user::message::VhostUserMemoryRegion;
+use vm_memory::{FileOffset, GuestAddress, GuestMemoryMmap, GuestRegionMmap, MmapRegion};
+
+use super::error::Violation;
+
+/// The most regions: as many as QEMU uses.
+pub const MAX_REGIONS: usize = 512;
+
+/// Where a region is for the guest and for the front end.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+struct Placement {
+    guest: u64,
+    front_end: u64,
+    size: u64,
+}
+
+impl From<&VhostUserMemoryRegion> for Placement {
+    fn from(region: &VhostUserMemoryRegion) -> Self {
+        Self {
+            guest: region.guest_phys_addr,
+            front_end: region.user_addr,
+            size: region.memory_size,
+        }
+    }
+}
+
+#[derive(Default)]
+pub struct MemoryTable {
+    placements: Vec<Placement>,
+    memory: Arc<GuestMemoryMmap>,
+}
+
+impl MemoryTable {
+    pub fn memory(&self) -> Arc<GuestMemoryMmap> {
+        self.memory.clone()
+    }
+
+    /// Adding a region again replaces it: QEMU 7.2 repeats each message for each pair.
+    pub fn add(&mut self, region: &VhostUserMemoryRegion, file: File) -> Result<(), Violation> {
+        let placement = Placement::from(region);
+        let mapping = map(file, region.mmap_offset, placement.size)?;
+        let mapping = GuestRegionMmap::new(mapping, GuestAddress(placement.guest))
+            .ok_or(Violation::RegionLayout)?;
+        self.remove(region);
+        if self.placements.len() == MAX_REGIONS {
+            return Err(Violation::TooManyRegions(MAX_REGIONS));
+        }
+        self.memory =
+            self.memory.insert_region(mapping.into()).map_err(|_| Violation::RegionLayout)?.into();
+        self.placements.push(placement);
+        Ok(())
+    }
+
+    /// Removing a region that is not there does nothing, for the same reason.
+    pub fn remove(&mut self, region: &VhostUserMemoryRegion) {
+        let placement = Placement::from(region);
+        if self.placements.contains(&placement)
+            && let Ok((rest, _)) =
+                self.memory.remove_region(GuestAddress(placement.guest), placement.size)
+        {
+            self.memory = rest.into();
+            self.placements.retain(|other| *other != placement);
+        }
+    }
+
+    /// The guest's address for one of the front end's.
+    pub fn translate(&self, address: u64) -> Result<u64, Violation> {
+        let within = |region: &Placement| {
+            let offset =
+                address.checked_sub(region.front_end).filter(|offset| *offset < region.size)?;
+            Some(region.guest + offset)
+        };
+        self.placements.iter().find_map(within).ok_or(Violation::RingUnshared(address))
+    }
+}
+
+/// Maps part of a file. Touching a mapping beyond its file's end would kill the process.
+pub fn map(file: File, offset: u64, size: u64) -> Result<MmapRegion, Violation> {
+    let failed = |error: &dyn std::error::Error| Violation::Map(error.to_string());
+    let metadata = file.metadata().map_err(|error| failed(&error))?;
+    let end = offset.checked_add(size).ok_or(Violation::RegionLayout)?;
+    if metadata.is_file() && end > metadata.len() {
+        return Err(Violation::RegionBeyondFile { offset, size, file: metadata.len() });
+    }
+    let len = usize::try_from(size).map_err(|error| failed(&error))?;
+    let huge = fstatfs(&file).ok().filter(|system| system.filesystem_type() == HUGETLBFS_MAGIC);
+    let page = huge.and_then(|system| u64::try_from(system.block_size()).ok()).unwrap_or(1);
+    if !size.is_multiple_of(page) || !offset.is_multiple_of(page) {
+        return Err(Violation::Map(format!(
+            "{size} bytes at offset {offset} are not whole huge pages"
+        )));
+    }
+    MmapRegion::from_file(FileOffset::new(file, offset), len).map_err(|error| failed(&error))
+}

@@ -1,0 +1,129 @@
+//! A look at the next message before the `vhost` crate reads it.
+//!
+//! The crate blocks until a message is complete, and says nothing of what it has handled. Peeking
+//! keeps a silent front end from holding up the control thread, and tells which workers to pause.
+
+use std::io::{self, Read, Write};
+use std::os::fd::AsRawFd;
+use std::os::unix::net::UnixStream;
+
+use nix::errno::Errno;
+use nix::sys::socket::{MsgFlags, recv};
+use vhost::vhost_user::message::{FrontendReq, MAX_MSG_SIZE, VhostUserHeaderFlag};
+
+use crate::sys;
+
+const HEADER: usize = 12;
+const VERSION: u32 = 1;
+
+/// What the socket holds.
+pub enum Peeked {
+    Nothing,
+    Closed,
+    Partial,
+    Whole(Message),
+}
+
+/// Whose workers must pause while a message is applied.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Scope {
+    Nobody,
+    Pair(usize),
+    Everybody,
+}
+
+/// A message that is still in the socket.
+#[derive(Clone, Copy, Debug)]
+pub struct Message {
+    pub request: FrontendReq,
+    flags: u32,
+    size: usize,
+}
+
+fn invalid(text: String) -> io::Error {
+    io::Error::new(io::ErrorKind::InvalidData, text)
+}
+
+impl Message {
+    pub fn peek(socket: &UnixStream) -> io::Result<Peeked> {
+        let mut header = [[0; 4]; 3];
+        let flags = MsgFlags::MSG_PEEK | MsgFlags::MSG_DONTWAIT;
+        match recv(socket.as_raw_fd(), header.as_flattened_mut(), flags) {
+            Err(Errno::EAGAIN | Errno::EINTR) => return Ok(Peeked::Nothing),
+            Ok(0) | Err(Errno::ECONNRESET) => return Ok(Peeked::Closed),
+            Ok(HEADER) => {}
+            Ok(_) => return Ok(Peeked::Partial),
+            Err(errno) => return Err(errno.into()),
+        }
+        let [code, flags, size] = header.map(u32::from_ne_bytes);
+        let request =
+            FrontendReq::try_from(code).map_err(|_| invalid(format!("unknown request {code}")))?;
+        let size = size as usize;
+        if flags & !VhostUserHeaderFlag::NEED_REPLY.bits() != VERSION {
+            return Err(invalid(format!(
+                "{request:?} has the flags {flags:#x}, not those of a version 1 request"
+            )));
+        }
+        if size > MAX_MSG_SIZE {
+            return Err(invalid(format!(
+                "{request:?} has {size} bytes, and the most is {MAX_MSG_SIZE}"
+            )));
+        }
+        let whole = sys::unread_bytes(socket)? >= HEADER + size;
+        Ok(if whole { Peeked::Whole(Self { request, flags, size }) } else { Peeked::Partial })
+    }
+
+    pub fn scope(&self, socket: &UnixStream) -> Scope {
+        use FrontendReq::*;
+        let index_mask = match self.request {
+            GET_FEATURES
+            | GET_PROTOCOL_FEATURES
+            | SET_PROTOCOL_FEATURES
+            | GET_QUEUE_NUM
+            | GET_MAX_MEM_SLOTS
+            | SET_OWNER
+            | SET_LOG_FD
+            | SEND_RARP => return Scope::Nobody,
+            SET_VRING_NUM | SET_VRING_ADDR | SET_VRING_BASE | GET_VRING_BASE | SET_VRING_ENABLE => {
+                u32::MAX
+            }
+            SET_VRING_KICK | SET_VRING_CALL | SET_VRING_ERR => 0xff,
+            _ => return Scope::Everybody,
+        };
+        let mut start = [[0; 4]; 4];
+        match recv(
+            socket.as_raw_fd(),
+            start.as_flattened_mut(),
+            MsgFlags::MSG_PEEK | MsgFlags::MSG_DONTWAIT,
+        ) {
+            Ok(16) => Scope::Pair((u32::from_ne_bytes(start[3]) & index_mask) as usize / 2),
+            _ => Scope::Everybody,
+        }
+    }
+
+    /// Reads a message whose body is `N` bytes. Any descriptors that came with it are closed.
+    pub fn read<const N: usize>(&self, mut socket: &UnixStream) -> io::Result<[u8; N]> {
+        if self.size != N {
+            return Err(invalid(format!("it has {} bytes, not {N}", self.size)));
+        }
+        let mut body = [0; N];
+        socket.read_exact(&mut [0; HEADER])?;
+        socket.read_exact(&mut body)?;
+        Ok(body)
+    }
+
+    /// Answers the message, if it asks for that.
+    pub fn acknowledge(&self, mut socket: &UnixStream, success: bool) -> io::Result<()> {
+        if self.flags & VhostUserHeaderFlag::NEED_REPLY.bits() == 0 {
+            return Ok(());
+        }
+        let reply = [
+            self.request.into(),
+            VERSION | VhostUserHeaderFlag::REPLY.bits(),
+            8,
+            (!success).into(),
+            0,
+        ];
+        socket.write_all(reply.map(u32::to_ne_bytes).as_flattened())
+    }
+}

@@ -1,0 +1,16 @@
+//! The vhost-user protocol: one connection's messages, and what they do to the device.
+
+mod announce;
+mod connection;
+mod device;
+mod error;
+mod features;
+mod handler;
+mod memory;
+mod message;
+mod session;
+mod vring;
+
+pub use connection::{Connection, Progress};
+pub use device::Device;
+pub use error::Fatal;

@@ -1,0 +1,50 @@
+//! How much one direction may do before the other has its turn. The figures are vhost-net's.
+
+use std::ops::AddAssign;
+
+const FRAMES: usize = 256;
+const BYTES: usize = 512 << 10;
+
+/// Frames handled, and their bytes.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Work {
+    pub frames: usize,
+    pub bytes: usize,
+}
+
+impl Work {
+    pub fn add_frame(&mut self, bytes: usize) {
+        *self += Self { frames: 1, bytes };
+    }
+
+    pub fn exhausts_budget(self) -> bool {
+        self.frames >= FRAMES || self.bytes >= BYTES
+    }
+}
+
+impl AddAssign for Work {
+    fn add_assign(&mut self, other: Self) {
+        self.frames += other.frames;
+        self.bytes += other.bytes;
+    }
+}
+
+/// How a direction's turn ended.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Turn {
+    Idle,
+    /// It did all that it could.
+    Worked,
+    /// It has more to do.
+    Yielded,
+}
+
+impl From<Work> for Turn {
+    fn from(work: Work) -> Self {
+        match work.frames {
+            0 => Self::Idle,
+            _ if work.exhausts_budget() => Self::Yielded,
+            _ => Self::Worked,
+        }
+    }
+}

@@ -1,0 +1,185 @@
+//! The worker's thread: give each direction its turn, and sleep when neither has work.
+
+use std::fs::File;
+use std::io;
+use std::os::fd::{AsRawFd, RawFd};
+use std::sync::Arc;
+use std::time::Instant;
+
+use nix::errno::Errno;
+use vhost_user_backend::{VringState, VringT};
+
+use super::budget::Turn;
+use super::handle::{Settings, Shared};
+use super::inbox::Inbox;
+use super::plan::{Plan, RingPlan};
+use super::poller::{Poller, Ready};
+use super::rx::Rx;
+use super::tx::Tx;
+use crate::ring::{Access, Context, Ring};
+use crate::stats::{DropReason, QueueStats, Throttle};
+use crate::tap::QueueIo;
+
+/// What a worker keeps from one plan to the next.
+pub struct EventLoop<'s> {
+    pair: usize,
+    settings: &'s Settings,
+    shared: &'s Shared,
+    warnings: &'s Throttle,
+    tap: QueueIo,
+    poller: Poller,
+    rx: Rx<'s>,
+}
+
+impl<'s> EventLoop<'s> {
+    pub fn new(
+        pair: usize,
+        queue: Arc<File>,
+        settings: &'s Settings,
+        shared: &'s Shared,
+        warnings: &'s Throttle,
+    ) -> io::Result<Self> {
+        let tap = QueueIo::new(queue, settings.engine)?;
+        let poller = Poller::new(tap.as_raw_fd(), shared.doorbell.as_raw_fd())?;
+        Ok(Self {
+            pair,
+            settings,
+            shared,
+            warnings,
+            tap,
+            poller,
+            rx: Rx::new(pair, settings, &shared.stats.rx),
+        })
+    }
+
+    pub fn flush(&mut self, reason: DropReason) -> io::Result<()> {
+        self.rx.flush(&mut self.tap, reason)?;
+        self.shared.set_stalled(false);
+        Ok(())
+    }
+
+    /// Serves `plan` until the doorbell rings. The rings' locks are held throughout.
+    pub fn run(&mut self, plan: &Plan) -> io::Result<()> {
+        let [mut rx_state, mut tx_state] =
+            [&plan.rx, &plan.tx].map(|ring| ring.as_ref().map(|ring| ring.vring.get_mut()));
+        let kicks = [(&rx_state, Ready::RX_KICK), (&tx_state, Ready::TX_KICK)]
+            .map(|(state, meaning)| state.as_deref().and_then(kick_fd).map(|fd| (fd, meaning)));
+        for (fd, meaning) in kicks.into_iter().flatten() {
+            self.poller.add(fd, meaning)?;
+        }
+
+        let stats = &self.shared.stats;
+        let room_for_header = Access::Write(plan.format.header_len);
+        let rx_ring = self.open(
+            plan,
+            plan.rx.as_ref().zip(rx_state.as_deref_mut()),
+            room_for_header,
+            &stats.rx.queue,
+        );
+        let tx_ring =
+            self.open(plan, plan.tx.as_ref().zip(tx_state.as_deref_mut()), Access::Read, &stats.tx);
+        self.rx.restart();
+        let batch = self.settings.batch.get().into();
+        self.serve(
+            rx_ring.map(|ring| Inbox::new(ring, plan.format, self.settings.limit, &stats.rx)),
+            tx_ring.map(|ring| Tx::new(self.pair, ring, plan, batch, &stats.tx, self.warnings)),
+        )?;
+        kicks.into_iter().flatten().try_for_each(|(fd, _)| self.poller.remove(fd))
+    }
+
+    fn open<'a>(
+        &self,
+        plan: &'a Plan,
+        ring: Option<(&'a RingPlan, &'a mut VringState)>,
+        access: Access,
+        stats: &'a QueueStats,
+    ) -> Option<Ring<'a>>
+    where
+        's: 'a,
+    {
+        let (ring, state) = ring?;
+        let context = Context {
+            name: if access == Access::Read { "TX" } else { "RX" },
+            memory: &plan.memory,
+            access,
+            log: ring.log.as_ref().map(|(log, address)| (&**log, *address)),
+            error_fd: ring.error_fd.as_deref(),
+            stats,
+            warnings: self.warnings,
+        };
+        Ring::open(state, context)
+    }
+
+    fn serve(&mut self, mut inbox: Option<Inbox<'_>>, mut tx: Option<Tx<'_>>) -> io::Result<()> {
+        let mut spin_until = None;
+        loop {
+            let sent = tx.as_mut().map_or(Ok(Turn::Idle), |tx| tx.poll(&mut self.tap))?;
+            let turn = self.rx.poll(&mut self.tap, inbox.as_mut())?.max(sent);
+            self.shared.set_stalled(self.rx.is_stalled());
+
+            if let Some(duration) = self.settings.busy_poll {
+                let now = Instant::now();
+                spin_until = if turn == Turn::Idle {
+                    spin_until.filter(|end| now < *end)
+                } else {
+                    Some(now + duration)
+                };
+            }
+            let sleep = turn != Turn::Yielded
+                && spin_until.is_none()
+                && !tx.as_mut().is_some_and(Tx::request_kick)
+                && !inbox.as_mut().is_some_and(|inbox| self.rx.request_kick(inbox));
+            if let Some(deadline) = self.rx.deadline(inbox.as_ref()).filter(|_| sleep) {
+                self.poller.wake_by(deadline)?;
+            }
+            let awaits_room = tx.as_ref().is_some_and(Tx::awaits_tap);
+            if sleep || self.rx.awaits_tap() || awaits_room {
+                self.poller.watch_tap(self.rx.awaits_tap(), awaits_room)?;
+            }
+
+            let ready = self.poller.wait(sleep)?;
+            self.note(ready, inbox.as_mut(), tx.as_mut())?;
+            if ready.contains(Ready::DOORBELL) {
+                return Ok(());
+            }
+        }
+    }
+
+    fn note(
+        &mut self,
+        ready: Ready,
+        inbox: Option<&mut Inbox<'_>>,
+        mut tx: Option<&mut Tx<'_>>,
+    ) -> io::Result<()> {
+        if ready.contains(Ready::TAP_GONE) {
+            return Err(Errno::EBADFD.into());
+        }
+        if ready.contains(Ready::TAP_READABLE) {
+            self.rx.tap_became_readable();
+        }
+        if let Some(tx) = tx.as_mut().filter(|_| ready.contains(Ready::TAP_WRITABLE)) {
+            tx.tap_became_writable();
+        }
+        if let Some(inbox) = inbox.filter(|_| ready.contains(Ready::RX_KICK)) {
+            self.kicked(inbox.ring(), &self.shared.stats.rx.queue);
+        }
+        if let Some(tx) = tx.filter(|_| ready.contains(Ready::TX_KICK)) {
+            self.kicked(tx.ring(), &self.shared.stats.tx);
+        }
+        Ok(())
+    }
+
+    fn kicked(&self, ring: &Ring<'_>, stats: &QueueStats) {
+        stats.kicks.add(1);
+        if ring.looks_untouched() {
+            self.warnings.warn(format_args!(
+                "the guest kicked a ring that looks blank; its memory must be shared: \
+                 -object memory-backend-memfd,share=on"
+            ));
+        }
+    }
+}
+
+fn kick_fd(state: &VringState) -> Option<RawFd> {
+    state.get_kick().as_ref().map(AsRawFd::as_raw_fd)
+}

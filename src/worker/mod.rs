@@ -1,0 +1,18 @@
+//! One thread for each queue pair. A frame's path is in `rx` and `tx`.
+//!
+//! A worker owns its TAP queue, and its rings for as long as it runs a [`Plan`]. The control thread
+//! changes its world in one way only: pause it, change things, and resume it with a new plan.
+
+mod backlog;
+mod budget;
+mod event_loop;
+mod handle;
+mod inbox;
+mod plan;
+mod poller;
+mod rx;
+mod staging;
+mod tx;
+
+pub use handle::{Error, Settings, Worker};
+pub use plan::{Format, Plan, RingPlan};

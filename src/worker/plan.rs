@@ -1,0 +1,39 @@
+//! Everything that a worker needs from the front end, fixed from a resume to the next pause.
+
+use std::fs::File;
+use std::sync::Arc;
+
+use vhost_user_backend::VringMutex;
+use vm_memory::GuestMemoryMmap;
+
+use crate::ring::DirtyLog;
+use crate::tap::Offloads;
+
+/// How frames look in the guest's buffers.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Format {
+    /// 12 bytes, or 10 for a legacy driver without mergeable buffers.
+    pub header_len: usize,
+    pub mergeable: bool,
+    pub offloads: Offloads,
+    pub mtu: Option<u16>,
+}
+
+/// A ring that has been started.
+pub struct RingPlan {
+    pub vring: VringMutex,
+    pub error_fd: Option<Arc<File>>,
+    /// During a migration, the log and the address of the used ring in it.
+    pub log: Option<(Arc<DirtyLog>, u64)>,
+}
+
+/// The default has no rings: frames from the TAP wait.
+#[derive(Default)]
+pub struct Plan {
+    pub memory: Arc<GuestMemoryMmap>,
+    pub format: Format,
+    pub rx: Option<RingPlan>,
+    pub tx: Option<RingPlan>,
+    /// The TX ring is started but disabled, so its frames are completed and not sent.
+    pub discard_tx: bool,
+}

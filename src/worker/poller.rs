@@ -1,0 +1,114 @@
+//! What a worker sleeps on.
+
+use std::io;
+use std::os::fd::{AsRawFd, RawFd};
+use std::time::{Duration, Instant};
+
+use epoll::ControlOptions::{EPOLL_CTL_ADD, EPOLL_CTL_DEL, EPOLL_CTL_MOD};
+use epoll::{Event, Events};
+use vmm_sys_util::timerfd::TimerFd;
+
+bitflags::bitflags! {
+    /// What has happened.
+    #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+    pub struct Ready: u64 {
+        const DOORBELL = 1 << 0;
+        const RX_KICK = 1 << 1;
+        const TX_KICK = 1 << 2;
+        const TIMER = 1 << 3;
+        const TAP_READABLE = 1 << 4;
+        const TAP_WRITABLE = 1 << 5;
+        const TAP_GONE = 1 << 6;
+    }
+}
+
+/// An eventfd or timerfd wakes its pollers on each event, so it need not be read.
+const EDGE: Events = Events::EPOLLIN.union(Events::EPOLLET);
+/// The token of the TAP, whose events say the rest.
+const TAP: Ready = Ready::empty();
+
+pub struct Poller {
+    epoll: RawFd,
+    tap: RawFd,
+    tap_interest: Events,
+    timer: TimerFd,
+    armed: Option<Instant>,
+}
+
+impl Poller {
+    pub fn new(tap: RawFd, doorbell: RawFd) -> io::Result<Self> {
+        let timer = TimerFd::new()?;
+        let poller = Self {
+            epoll: epoll::create(true)?,
+            tap,
+            tap_interest: Events::EPOLLIN,
+            timer,
+            armed: None,
+        };
+        epoll::ctl(poller.epoll, EPOLL_CTL_ADD, tap, Event::new(poller.tap_interest, TAP.bits()))?;
+        poller.add(doorbell, Ready::DOORBELL)?;
+        poller.add(poller.timer.as_raw_fd(), Ready::TIMER)?;
+        Ok(poller)
+    }
+
+    pub fn add(&self, eventfd: RawFd, meaning: Ready) -> io::Result<()> {
+        epoll::ctl(self.epoll, EPOLL_CTL_ADD, eventfd, Event::new(EDGE, meaning.bits()))
+    }
+
+    pub fn remove(&self, eventfd: RawFd) -> io::Result<()> {
+        epoll::ctl(self.epoll, EPOLL_CTL_DEL, eventfd, Event::new(Events::empty(), 0))
+    }
+
+    /// A TAP that is readable but not read must not wake the worker.
+    pub fn watch_tap(&mut self, readable: bool, writable: bool) -> io::Result<()> {
+        let mut interest = Events::empty();
+        interest.set(Events::EPOLLIN, readable);
+        interest.set(Events::EPOLLOUT, writable);
+        if interest != self.tap_interest {
+            epoll::ctl(self.epoll, EPOLL_CTL_MOD, self.tap, Event::new(interest, TAP.bits()))?;
+            self.tap_interest = interest;
+        }
+        Ok(())
+    }
+
+    /// Wakes the worker no later than `deadline`. Deadlines mostly move away, and waking too early
+    /// now and then is cheaper than moving the timer each time.
+    pub fn wake_by(&mut self, deadline: Instant) -> io::Result<()> {
+        if self.armed.is_none_or(|armed| deadline < armed) {
+            let delay = deadline.saturating_duration_since(Instant::now());
+            self.timer.reset(delay.max(Duration::from_nanos(1)), None)?;
+            self.armed = Some(deadline);
+        }
+        Ok(())
+    }
+
+    pub fn wait(&mut self, sleep: bool) -> io::Result<Ready> {
+        let mut events = [Event::new(Events::empty(), 0); 5];
+        let count = match epoll::wait(self.epoll, if sleep { -1 } else { 0 }, &mut events) {
+            Err(error) if error.kind() == io::ErrorKind::Interrupted => 0,
+            result => result?,
+        };
+        let mut ready = Ready::empty();
+        for event in &events[..count] {
+            let (token, events) =
+                (Ready::from_bits_retain(event.data), Events::from_bits_retain(event.events));
+            ready |= token;
+            if token == TAP {
+                ready.set(Ready::TAP_READABLE, events.contains(Events::EPOLLIN));
+                ready.set(Ready::TAP_WRITABLE, events.contains(Events::EPOLLOUT));
+                ready.set(Ready::TAP_GONE, events.intersects(Events::EPOLLERR | Events::EPOLLHUP));
+            }
+        }
+        if ready.contains(Ready::TIMER) {
+            self.armed = None;
+        }
+        Ok(ready)
+    }
+}
+
+impl Drop for Poller {
+    fn drop(&mut self) {
+        // Closing an epoll descriptor has nothing to report.
+        let _ = epoll::close(self.epoll);
+    }
+}
