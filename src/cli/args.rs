@@ -163,7 +163,7 @@ pub struct ServeArgs {
     #[arg(long, value_name = "MODE", default_value = "auto")]
     backpressure: Switch,
     /// Frames in the TAP's ring [default: 64 on a TAP created with backpressure, else unchanged]
-    #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..=1 << 20))]
+    #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..=32_767))]
     txqueuelen: Option<u32>,
     /// The qdisc of each TAP queue [default: fq_codel or pfifo if the ring is shortened]
     #[arg(long, value_name = "KIND", value_parser = values::qdisc_kind)]

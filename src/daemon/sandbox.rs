@@ -8,7 +8,7 @@ use seccompiler::{
     SeccompRule,
 };
 
-use crate::tap::RUNTIME_REQUESTS;
+use crate::tap::{RUNTIME_REQUESTS, UNREGISTER_FILES};
 
 type Result<T> = std::result::Result<T, Box<dyn std::error::Error + Send + Sync>>;
 
@@ -99,6 +99,7 @@ pub fn restrict_system_calls(dials: bool) -> Result<()> {
         libc::SYS_fcntl,
         one_of(1, &[libc::F_GETFD, libc::F_GETFL, libc::F_SETFL, libc::F_DUPFD_CLOEXEC].map(int))?,
     );
+    rules.insert(libc::SYS_io_uring_register, one_of(1, &[UNREGISTER_FILES.into()])?);
     for call in [libc::SYS_mmap, libc::SYS_mprotect] {
         rules.insert(call, vec![when(2, SeccompCmpOp::MaskedEq(int(libc::PROT_EXEC)), 0)?]);
     }

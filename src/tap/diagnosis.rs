@@ -1,8 +1,6 @@
 //! Whether backpressure works on this host and device. `check` prints the findings, and the
 //! backend logs the same ones when it starts. Nothing here changes anything.
 
-mod holders;
-
 use std::fmt::{self, Display, Formatter};
 use std::{fs, io};
 
@@ -10,12 +8,12 @@ use caps::{CapSet, Capability};
 use nix::unistd::{Gid, getegid, geteuid, getgroups};
 use serde::Serialize;
 
+use super::holders::Holders;
 use super::ioctl::{self, Flags};
 use super::netlink::{Kind, Link, Netlink};
 use super::open::clone_device;
 use super::queueing::{FIFO_FRAMES, SHORT_RING, STOCK_RING, is_stock};
 use super::{Backpressure, Engine};
-use holders::Holders;
 
 /// A ring up to this long is not worth a remark.
 const LONG_RING: u32 = 256;

@@ -21,6 +21,9 @@ use super::ioctl;
 /// The most frames per system call.
 pub const MAX_BATCH: u8 = 64;
 
+/// `IORING_UNREGISTER_FILES`, the only change that a ring allows.
+pub const UNREGISTER_FILES: u8 = 3;
+
 /// The bytes that one request moved.
 pub type Outcome = Result<usize, Errno>;
 
@@ -148,6 +151,15 @@ impl QueueIo {
     }
 }
 
+impl Drop for QueueIo {
+    /// Closing the ring alone would keep the TAP busy for a while after the process has ended.
+    fn drop(&mut self) {
+        if let Some(uring) = &self.uring {
+            let _ = uring.submitter().unregister_files();
+        }
+    }
+}
+
 impl AsRawFd for QueueIo {
     fn as_raw_fd(&self) -> RawFd {
         self.file.as_raw_fd()
@@ -209,7 +221,6 @@ fn request(direction: Direction, buffers: &[libc::iovec]) -> squeue::Entry {
 
 /// A ring that can read and write `file` and do nothing else, since seccomp does not see inside it.
 fn restricted_uring(file: &File) -> io::Result<IoUring> {
-    const REGISTER_ENABLE_RINGS: u8 = 12;
     let uring = IoUring::builder()
         .setup_single_issuer()
         .setup_defer_taskrun()
@@ -219,8 +230,7 @@ fn restricted_uring(file: &File) -> io::Result<IoUring> {
     let submitter = uring.submitter();
     submitter.register_files(&[file.as_raw_fd()])?;
     submitter.register_restrictions(&mut [
-        // Newer kernels restrict registration only if some kind of it is named.
-        Restriction::register_op(REGISTER_ENABLE_RINGS),
+        Restriction::register_op(UNREGISTER_FILES),
         Restriction::sqe_op(opcode::Read::CODE),
         Restriction::sqe_op(opcode::Readv::CODE),
         Restriction::sqe_op(opcode::Write::CODE),

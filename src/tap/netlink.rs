@@ -20,6 +20,7 @@ const IFLA_TUN_OWNER: u16 = 1;
 const IFLA_TUN_GROUP: u16 = 2;
 const IFLA_TUN_TYPE: u16 = 3;
 const IFLA_TUN_PI: u16 = 4;
+const IFLA_TUN_PERSIST: u16 = 6;
 const IFLA_TUN_MULTI_QUEUE: u16 = 7;
 const IFLA_TUN_NUM_QUEUES: u16 = 8;
 const IFLA_TUN_NUM_DISABLED_QUEUES: u16 = 9;
@@ -46,6 +47,7 @@ pub struct Link {
     pub owner: Option<u32>,
     pub group: Option<u32>,
     pub packet_info: bool,
+    pub persistent: bool,
     pub multi_queue: bool,
     /// The open queues of a multiqueue TAP, attached or not.
     pub open_queues: u32,
@@ -184,6 +186,7 @@ impl From<LinkMessage> for Link {
             owner: None,
             group: None,
             packet_info: false,
+            persistent: false,
             multi_queue: false,
             open_queues: 0,
         };
@@ -222,6 +225,7 @@ impl Link {
                         IFLA_TUN_OWNER => self.owner = Some(value),
                         IFLA_TUN_GROUP => self.group = Some(value),
                         IFLA_TUN_PI => self.packet_info = value != 0,
+                        IFLA_TUN_PERSIST => self.persistent = value != 0,
                         IFLA_TUN_MULTI_QUEUE => self.multi_queue = value != 0,
                         IFLA_TUN_NUM_QUEUES | IFLA_TUN_NUM_DISABLED_QUEUES => {
                             self.open_queues += value

@@ -4,11 +4,16 @@ use std::fs::{File, OpenOptions};
 use std::io;
 use std::os::fd::RawFd;
 use std::os::unix::fs::OpenOptionsExt;
+use std::time::{Duration, Instant};
 
 use super::Error;
+use super::holders::Holders;
 use super::ioctl::{self, Flags};
 use super::netlink::{Kind, Link, Netlink};
 use crate::sys;
+
+/// How long the queues of a process that has ended may stay open.
+const LINGER: Duration = Duration::from_secs(2);
 
 /// Where the queues come from.
 #[derive(Clone, Debug)]
@@ -52,7 +57,9 @@ pub(super) fn open(
     wanted: Option<bool>,
 ) -> Result<Opened, Error> {
     let (queues, created) = match source {
-        Source::Named { name, queues } => attach(netlink, name, *queues, wanted != Some(false))?,
+        Source::Named { name, queues } => {
+            attach_when_free(netlink, name, *queues, wanted != Some(false))?
+        }
         Source::Inherited(fds) => (inherit(fds)?, false),
     };
     let first = &queues[0];
@@ -82,15 +89,37 @@ pub(super) fn open(
     Ok(Opened { queues, link, created, backpressure })
 }
 
-/// Also returns whether the device is new.
-fn attach(
+/// The kernel closes the queues of a killed backend's io_uring only some time after its process has
+/// gone. So a device that is held, but by no process in sight, is given a moment.
+fn attach_when_free(
     netlink: &Netlink,
     name: &str,
     count: u16,
     backpressure: bool,
 ) -> Result<(Vec<File>, bool), Error> {
-    let existing = netlink.link_named(name).map_err(Error::during("query", name))?;
-    let multi_queue = match &existing {
+    let start = Instant::now();
+    let may_clear = || start.elapsed() < LINGER && Holders::of(name).is_empty();
+    loop {
+        let existing = netlink.link_named(name).map_err(Error::during("query", name))?;
+        let held =
+            |link: &Link| link.kind == Kind::Tap && (!link.persistent || link.open_queues > 0);
+        if !(existing.as_ref().is_some_and(held) && may_clear()) {
+            match attach(existing.as_ref(), name, count, backpressure) {
+                Err(Error::Busy(_)) if may_clear() => {}
+                result => return Ok((result?, existing.is_none())),
+            }
+        }
+        std::thread::sleep(LINGER / 200);
+    }
+}
+
+fn attach(
+    existing: Option<&Link>,
+    name: &str,
+    count: u16,
+    backpressure: bool,
+) -> Result<Vec<File>, Error> {
+    let multi_queue = match existing {
         None => count > 1,
         Some(Link { kind: Kind::Tap, multi_queue: false, .. }) if count > 1 => {
             return Err(Error::SingleQueue(name.into()));
@@ -119,11 +148,11 @@ fn attach(
     }
     // Another process may have opened the device first, with another frame format.
     let (_, granted) = ioctl::interface(&queues[0]).map_err(Error::during("query", name))?;
-    let shared = existing.as_ref().filter(|link| link.open_queues > 0);
+    let shared = existing.filter(|link| link.open_queues > 0);
     if !granted.contains(Flags::VNET_HDR) || shared.is_some_and(|link| link.packet_info) {
         return Err(Error::Busy(name.into()));
     }
-    Ok((queues, existing.is_none()))
+    Ok(queues)
 }
 
 fn inherit(fds: &[RawFd]) -> Result<Vec<File>, Error> {

@@ -10,6 +10,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+use nix::sys::socket::{setsockopt, sockopt};
 use vhost::vhost_user::message::FrontendReq;
 use vhost::vhost_user::{
     BackendReqHandler, Error as VhostError, VhostUserBackendReqHandlerMut,
@@ -58,6 +59,8 @@ pub struct Connection {
 impl Connection {
     pub fn new(socket: UnixStream, session: Session) -> io::Result<Self> {
         socket.set_nonblocking(false)?;
+        // A byte out of band would count as unread, and yet never be read.
+        setsockopt(&socket, sockopt::OobInline, &true)?;
         let session = Arc::new(Mutex::new(session));
         let decoder = BackendReqHandler::from_stream(socket.try_clone()?, session.clone());
         Ok(Self { socket, decoder, session, waiting_since: None })
@@ -158,12 +161,13 @@ impl AsFd for Connection {
 fn describe(error: VhostError) -> String {
     match error {
         VhostError::ReqHandlerError(cause) => cause.to_string(),
-        VhostError::InvalidMessage | VhostError::InvalidParam | VhostError::IncorrectFds => {
+        VhostError::InvalidMessage
+        | VhostError::InvalidParam
+        | VhostError::IncorrectFds
+        | VhostError::SocketRetry(_) => {
             "its size, its contents or its number of descriptors is wrong".into()
         }
-        VhostError::SocketRetry(_) => {
-            "its descriptors were cut off; raise the limit on open files (ulimit -n)".into()
-        }
+
         other => other.to_string(),
     }
 }

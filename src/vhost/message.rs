@@ -4,17 +4,17 @@
 //! keeps a silent front end from holding up the control thread, and tells which workers to pause.
 
 use std::io::{self, Read, Write};
-use std::os::fd::AsRawFd;
 use std::os::unix::net::UnixStream;
 
 use nix::errno::Errno;
-use nix::sys::socket::{MsgFlags, recv};
 use vhost::vhost_user::message::{FrontendReq, MAX_MSG_SIZE, VhostUserHeaderFlag};
 
 use crate::sys;
 
 const HEADER: usize = 12;
 const VERSION: u32 = 1;
+const DESCRIPTORS_CUT: &str =
+    "a message has more than 32 descriptors, or the limit on open files (ulimit -n) is too low";
 
 /// What the socket holds.
 pub enum Peeked {
@@ -47,11 +47,12 @@ fn invalid(text: String) -> io::Error {
 impl Message {
     pub fn peek(socket: &UnixStream) -> io::Result<Peeked> {
         let mut header = [[0; 4]; 3];
-        let flags = MsgFlags::MSG_PEEK | MsgFlags::MSG_DONTWAIT;
-        match recv(socket.as_raw_fd(), header.as_flattened_mut(), flags) {
+        match sys::peek(socket, header.as_flattened_mut()) {
+            // The crate would lose the header, and wait for another.
+            Ok((_, false)) => return Err(invalid(DESCRIPTORS_CUT.into())),
             Err(Errno::EAGAIN | Errno::EINTR) => return Ok(Peeked::Nothing),
-            Ok(0) | Err(Errno::ECONNRESET) => return Ok(Peeked::Closed),
-            Ok(HEADER) => {}
+            Ok((0, _)) | Err(Errno::ECONNRESET) => return Ok(Peeked::Closed),
+            Ok((HEADER, _)) => {}
             Ok(_) => return Ok(Peeked::Partial),
             Err(errno) => return Err(errno.into()),
         }
@@ -91,12 +92,8 @@ impl Message {
             _ => return Scope::Everybody,
         };
         let mut start = [[0; 4]; 4];
-        match recv(
-            socket.as_raw_fd(),
-            start.as_flattened_mut(),
-            MsgFlags::MSG_PEEK | MsgFlags::MSG_DONTWAIT,
-        ) {
-            Ok(16) => Scope::Pair((u32::from_ne_bytes(start[3]) & index_mask) as usize / 2),
+        match sys::peek(socket, start.as_flattened_mut()) {
+            Ok((16, _)) => Scope::Pair((u32::from_ne_bytes(start[3]) & index_mask) as usize / 2),
             _ => Scope::Everybody,
         }
     }

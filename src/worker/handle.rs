@@ -88,10 +88,11 @@ impl Drop for EndGuard<'_> {
     }
 }
 
-/// Each is answered when it is done.
+/// Each but the last is answered when it is done.
 enum Command {
     Run(Plan),
     Flush(DropReason),
+    End,
 }
 
 pub struct Worker {
@@ -154,9 +155,10 @@ impl Worker {
 
     /// Returns once the worker has finished its batch and let go of its plan.
     pub fn pause(&mut self) -> Result<(), Error> {
-        if std::mem::take(&mut self.running) {
+        if self.running {
             ring(&self.shared.doorbell);
             self.await_answer()?;
+            self.running = false;
         }
         Ok(())
     }
@@ -201,6 +203,15 @@ impl Worker {
     }
 }
 
+impl Drop for Worker {
+    /// Lets the thread close its TAP queue, unless it hangs.
+    fn drop(&mut self) {
+        if self.send(Command::End).is_ok() {
+            drop(self.thread.take().map(JoinHandle::join));
+        }
+    }
+}
+
 fn pin(pair: usize, cpus: &[usize]) -> Result<(), Error> {
     let Some(&cpu) = cpus.iter().cycle().nth(pair) else { return Ok(()) };
     let mut set = CpuSet::new();
@@ -209,7 +220,7 @@ fn pin(pair: usize, cpus: &[usize]) -> Result<(), Error> {
         .map_err(|_| Error::Cpu(cpu))
 }
 
-/// The thread's life. It ends when the handle is gone.
+/// The thread's life.
 fn obey(
     pair: usize,
     queue: Arc<File>,
@@ -224,7 +235,7 @@ fn obey(
         match commands.recv() {
             Ok(Command::Run(plan)) => event_loop.run(&plan)?,
             Ok(Command::Flush(reason)) => event_loop.flush(reason)?,
-            Err(_) => break,
+            Ok(Command::End) | Err(_) => break,
         }
     }
     Ok(())

@@ -36,6 +36,10 @@ impl Holders {
         holders
     }
 
+    pub fn is_empty(&self) -> bool {
+        self.backend_queues == 0 && self.others.is_empty()
+    }
+
     /// The other processes in parentheses, or nothing if none is known.
     pub fn others(&self) -> String {
         if self.others.is_empty() {
