@@ -1,0 +1,70 @@
+//! The guest's end of the traffic. It returns once it listens, and goes on in the background.
+//!
+//! ```text
+//! agent echo    checks the stream of each TCP connection, and sends it back
+//! agent sink    counts test frames, and reports and resets the counts for each TCP connection
+//! ```
+
+use std::collections::BTreeMap;
+use std::io::Write;
+use std::net::{TcpListener, UdpSocket};
+use std::process::{Command, Stdio};
+
+use serde_json::json;
+use vm::stream;
+use vm::traffic::{ECHO_PORT, REPORT_PORT};
+
+fn main() {
+    let args: Vec<String> = std::env::args().collect();
+    let serve = match args.get(1).map(String::as_str) {
+        Some("echo") => echo,
+        Some("sink") => sink,
+        _ => panic!("usage: agent echo|sink"),
+    };
+    if args.len() > 2 {
+        return serve();
+    }
+    let mut child = Command::new(&args[0]);
+    child
+        .args([&args[1], "background"])
+        .stdout(Stdio::piped())
+        .stderr(std::fs::File::create("/dev/console").unwrap());
+    let mut output = child.spawn().map(|child| child.stdout).unwrap().unwrap();
+    std::io::Read::read_exact(&mut output, &mut [0]).unwrap();
+}
+
+fn listen(port: u16) -> TcpListener {
+    let listener = TcpListener::bind(("::", port)).unwrap();
+    println!();
+    listener
+}
+
+fn echo() {
+    for connection in listen(ECHO_PORT).incoming().flatten() {
+        std::thread::spawn(move || {
+            stream::check(&connection, |block| (&connection).write_all(block).unwrap())
+        });
+    }
+}
+
+/// It reads only when asked, from a buffer that holds a whole flood. So the guest's pace is that of
+/// its kernel, and no frame is lost behind the driver.
+fn sink() {
+    std::fs::write("/proc/sys/net/ipv4/udp_mem", "50000 50000 50000").unwrap();
+    let socket = UdpSocket::bind(("0.0.0.0", rig::frame::PORT)).unwrap();
+    rig::sys::set_option(&socket, libc::SOL_SOCKET, libc::SO_RCVBUFFORCE, 100 << 20);
+    socket.set_nonblocking(true).unwrap();
+    for mut connection in listen(REPORT_PORT).incoming().flatten() {
+        let (mut next, mut order, mut reordered) = (BTreeMap::new(), Vec::new(), 0);
+        let mut number = [0; 8];
+        while let Ok((_, from)) = socket.recv_from(&mut number) {
+            let number = u64::from_le_bytes(number);
+            reordered +=
+                u64::from(next.insert(from.port(), number + 1).is_some_and(|next| number < next));
+            order.push(from.port());
+        }
+        connection
+            .write_all(json!({ "flows": order, "reordered": reordered }).to_string().as_bytes())
+            .unwrap();
+    }
+}

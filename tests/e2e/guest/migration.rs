@@ -1,0 +1,60 @@
+//! Live migration between two backends on a bridge.
+
+use rig::{Backend, Host, wait_until};
+use serde_json::json;
+use vm::traffic::Echo;
+use vm::{Config, GUEST, Lab, Nic, Qemu, Vm};
+
+on_each_qemu!(a_stream_crosses_a_migration, the_bridge_learns_where_a_silent_guest_went);
+
+/// A running guest on `tap0`, and a QEMU that waits for it on `tap1`.
+fn pair(host: &Host, config: Config) -> [(Vm, Backend); 2] {
+    let backends = ["tap0", "tap1"].map(|tap| Backend::start_on(host, tap, ""));
+    host.sh("ip link add bridge0 type bridge mcast_snooping 0; for d in tap0 tap1; do ip link set $d master bridge0; done");
+    vm::address_host(host, "bridge0");
+    let mut incoming = [false, true].into_iter();
+    backends.map(|backend| {
+        let config = Config { incoming: incoming.next().unwrap(), ..config.clone() };
+        (Vm::boot(host, &config, &Nic::Connect(&backend.socket)), backend)
+    })
+}
+
+fn a_stream_crosses_a_migration(host: &Host, qemu: Qemu) {
+    let [(mut source, old), (mut target, new)] = pair(host, qemu.into());
+    source.sh("agent echo");
+    let stream = Echo::start(GUEST, 0);
+    stream.expect_progress();
+    // Slow at first, so that frames are written to pages that have been copied already.
+    source.execute("migrate-set-parameters", json!({ "max-bandwidth": 8 << 20 }));
+    source.start_migration(host, &mut target);
+    old.wait_until("logging is on", |stats| stats.has_feature("LOG_ALL"));
+    stream.expect_progress();
+    source.execute(
+        "migrate-set-parameters",
+        json!({ "max-bandwidth": 1 << 30, "downtime-limit": 1000 }),
+    );
+    source.finish_migration(&mut target);
+    stream.expect_progress();
+    stream.finish();
+    assert!(new.stats().sum("rx/bytes") > 1 << 20);
+
+    let mut lab = Lab::new(target, new);
+    lab.recount();
+    lab.ping(host);
+}
+
+fn the_bridge_learns_where_a_silent_guest_went(host: &Host, qemu: Qemu) {
+    for (announce, by_backend) in [("on", false), ("off", true)] {
+        let config = Config { device: format!(",guest_announce={announce}"), ..qemu.into() };
+        let [(mut source, _old), (mut target, new)] = pair(host, config);
+        let port =
+            || host.sh("bridge fdb show br bridge0 | grep 52:54:00:00:00:02 | cut -d' ' -f3");
+        source.sh("arp -s 192.0.2.1 52:54:00:00:00:01; ping -c 1 -W 60 192.0.2.1");
+        assert_eq!(port(), "tap0\n");
+        source.start_migration(host, &mut target);
+        source.finish_migration(&mut target);
+        wait_until("the bridge has learnt", || port() == "tap1\n");
+        assert_eq!(new.stats().get("/control/announcements") > 0, by_backend);
+        host.sh("ip link del bridge0");
+    }
+}

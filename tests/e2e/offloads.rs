@@ -1,0 +1,165 @@
+//! Checksums and segmentation, in both directions.
+
+use rig::features::*;
+use rig::frame::{self, GUEST_MAC, HOST_MAC};
+use rig::protocol::Request;
+use rig::{Driver, Guest, Host, TAP, Wire};
+
+use crate::common::plug;
+
+on_both_engines!(
+    the_tap_follows_what_the_guest_accepts,
+    the_guest_sends_with_each_offload,
+    a_backlog_is_sifted_for_a_guest_that_declines,
+);
+
+const PAYLOAD: usize = 4000;
+const SEGMENT: u16 = 1000;
+
+struct Kind {
+    gso_type: u8,
+    ipv6: bool,
+    tcp: bool,
+    guest: u64,
+    host: u64,
+}
+
+const KINDS: [Kind; 6] = [
+    Kind { gso_type: 1, ipv6: false, tcp: true, guest: GUEST_TSO4, host: HOST_TSO4 },
+    Kind { gso_type: 4, ipv6: true, tcp: true, guest: GUEST_TSO6, host: HOST_TSO6 },
+    Kind {
+        gso_type: 0x81,
+        ipv6: false,
+        tcp: true,
+        guest: GUEST_TSO4 | GUEST_ECN,
+        host: HOST_TSO4 | HOST_ECN,
+    },
+    Kind { gso_type: 5, ipv6: false, tcp: false, guest: GUEST_USO, host: HOST_USO },
+    Kind { gso_type: 5, ipv6: true, tcp: false, guest: GUEST_USO, host: HOST_USO },
+    Kind { gso_type: 3, ipv6: false, tcp: false, guest: GUEST_UFO, host: HOST_UFO },
+];
+const UFO: u8 = 3;
+
+impl Kind {
+    /// A header that asks for a checksum and for segments, and its frame.
+    fn frame(&self) -> ([u8; 10], Vec<u8>) {
+        let (protocol, transport_len, checksum_at) =
+            if self.tcp { (6, 20, 16) } else { (17, 8, 6) };
+        let length =
+            |extra: usize| u16::try_from(extra + transport_len + PAYLOAD).unwrap().to_be_bytes();
+        let ip = if self.ipv6 {
+            [&[0x86, 0xdd, 0x60, 0, 0, 0][..], &length(0), &[protocol, 64], &[0x20; 32]].concat()
+        } else {
+            let mut ip = [
+                &[8, 0, 0x45, 0][..],
+                &length(20),
+                &[0, 0, 0, 0, 64, protocol, 0, 0, 192, 0, 2, 1, 192, 0, 2, 2],
+            ]
+            .concat();
+            let sum = frame::checksum(&ip[2..]);
+            ip[12..14].copy_from_slice(&sum.to_be_bytes());
+            ip
+        };
+        let mut transport = vec![0; transport_len];
+        match self.tcp {
+            true => transport[12..14].copy_from_slice(&[0x50, 0x10 | self.gso_type & 0x80]),
+            false => transport[4..6].copy_from_slice(&length(0)),
+        }
+        let start = u16::try_from(12 + ip.len()).unwrap();
+        let words = [start + u16::try_from(transport_len).unwrap(), SEGMENT, start, checksum_at]
+            .map(u16::to_le_bytes);
+        let header = [&[1, self.gso_type], words.as_flattened()].concat().try_into().unwrap();
+        (header, [&GUEST_MAC[..], &HOST_MAC, &ip, &transport, &[7; PAYLOAD]].concat())
+    }
+
+    fn send(&self, wire: &Wire) {
+        let (header, frame) = self.frame();
+        wire.send(&[&header[..], &frame].concat());
+    }
+
+    fn is_missing(&self, host: &Host, guest: &Guest) -> bool {
+        let offered = guest.front_end.get(Request::GetFeatures, &[]);
+        offered & self.guest != self.guest && host.skip("UDP segmentation for TAP devices")
+    }
+}
+
+fn driver(features: u64) -> Driver {
+    Driver { features: MODERN | features, tx_len: 5000, ..Driver::default() }
+}
+
+/// Expects the payload in frames that fit the MTU and ask for nothing.
+fn expect_segments(guest: &mut Guest) {
+    let mut payload = 0;
+    while payload < PAYLOAD {
+        let received = guest.rx[0].receive();
+        assert!(
+            received.frame().len() <= 1514
+                && received.header()[0] & 1 == 0
+                && received.header()[1] == 0
+        );
+        payload += received.frame().iter().rev().take_while(|byte| **byte == 7).count();
+    }
+}
+
+fn the_tap_follows_what_the_guest_accepts(host: &Host) {
+    let (backend, _, mut guest) = plug(host, "", Driver::default());
+    let wire = Wire::sender(TAP).with_offloads();
+    for kind in &KINDS {
+        if kind.is_missing(host, &guest) {
+            continue;
+        }
+        guest.reset(driver(GUEST_CSUM | kind.guest));
+        kind.send(&wire);
+        if kind.gso_type == UFO {
+            // Linux accepts the offload, and fragments such frames itself all the same.
+            expect_segments(&mut guest);
+        } else {
+            let ((header, frame), received) = (kind.frame(), guest.rx[0].receive());
+            assert!(received.frame() == frame);
+            // The kernel chooses hdr_len.
+            assert_eq!(
+                (&received.header()[..2], &received.header()[4..10]),
+                (&header[..2], &header[4..])
+            );
+        }
+        guest.reset(driver(0));
+        kind.send(&wire);
+        expect_segments(&mut guest);
+    }
+    assert_eq!(backend.stats().losses(), 0);
+}
+
+fn the_guest_sends_with_each_offload(host: &Host) {
+    let (backend, _, mut guest) = plug(host, "", Driver::default());
+    // A second TAP without offloads shows what the host makes of the frames.
+    let other = rig::Backend::start_on(host, "tap1", "");
+    let mut receiver = Guest::connect(&other);
+    host.sh("ip link add bridge0 type bridge mcast_snooping 0; for d in tap0 tap1; do ip link set $d master bridge0; done; ip link set bridge0 up");
+    for kind in &KINDS {
+        if kind.is_missing(host, &guest) {
+            continue;
+        }
+        for features in [MODERN, PROTOCOL_FEATURES] {
+            guest.reset(Driver { features: features | CSUM | kind.host, ..driver(0) });
+            let (header, frame) = kind.frame();
+            guest.tx[0].push(header, &frame);
+            guest.tx[0].drain();
+            expect_segments(&mut receiver);
+        }
+    }
+    assert_eq!(backend.stats().sum("tx/drops"), 0);
+}
+
+fn a_backlog_is_sifted_for_a_guest_that_declines(host: &Host) {
+    let (backend, wire, mut guest) =
+        plug(host, "--txqueuelen 1000", driver(GUEST_CSUM | GUEST_TSO4));
+    let offloading = Wire::sender(TAP).with_offloads();
+    guest.stop();
+    for number in 0..100 {
+        KINDS[0].send(&offloading);
+        wire.send_flow(1, number..number + 1, 100);
+    }
+    guest.reset(driver(0));
+    guest.rx[0].expect(&mut frame::Checker::default(), 100);
+    assert_eq!(backend.stats().sum("rx/drops/offload"), 100);
+}

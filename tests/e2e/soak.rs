@@ -1,0 +1,209 @@
+//! Checked traffic both ways under random faults. `tests/soak` runs it at length.
+//!
+//! Each round starts a burst in each direction, injects a fault while they are on their way, and
+//! then settles up: every frame has arrived in order and intact, or its loss is explained.
+
+use std::thread;
+use std::time::{Duration, Instant};
+
+use fastrand::Rng;
+use nix::sys::signal::SIGCONT;
+use rig::features::*;
+use rig::frame::{self, Checker};
+use rig::{Backend, Driver, Guest, Host, PATIENCE, TAP, Wire};
+
+on_both_engines!(random_faults_lose_nothing_unexplained);
+
+const PAIRS: usize = 3;
+/// The most frames in each direction of a round. The qdisc holds them all.
+const BURST: u64 = 1500;
+
+/// The first flow that is not a round's.
+const MARKERS: u16 = 0x8000;
+
+fn setting(name: &str, default: u64) -> u64 {
+    std::env::var(name).map_or(default, |value| value.parse().expect(name))
+}
+
+fn random_driver(random: &mut Rng) -> Driver {
+    let optional = [VERSION_1, MRG_RXBUF, EVENT_IDX, INDIRECT_DESC];
+    let features = PROTOCOL_FEATURES | optional.into_iter().filter(|_| random.bool()).sum::<u64>();
+    let small = features & MRG_RXBUF != 0 && random.bool();
+    Driver {
+        features,
+        pairs: PAIRS,
+        ring_size: 1 << random.u8(5..11),
+        rx_layout: if small { vec![500] } else { vec![random.u32(1..30), 1600] },
+        refill_at: random.u16(1..12),
+        tx_cuts: Vec::from_iter(random.bool().then(|| random.u32(1..60))),
+        ..Driver::default()
+    }
+}
+
+#[derive(Clone, Copy, Debug)]
+enum Fault {
+    PauseGuest,
+    FreezeBackend,
+    StopAndStart,
+    ReplaceMemory,
+    Reset,
+    Reconnect,
+    ChangePairs,
+    ChangeRing,
+}
+
+use Fault::*;
+
+struct Soak<'a> {
+    host: &'a Host,
+    guest: Guest,
+    backend: Backend,
+    wire: Wire,
+    random: Rng,
+    received: Checker,
+    sent: Checker,
+    /// Each round has a flow of its own, and so lands on some other pair.
+    flow: u16,
+}
+
+impl Soak<'_> {
+    /// Returns whether the fault may cost frames.
+    fn inject(&mut self, fault: Fault) -> bool {
+        let pause = Duration::from_micros(self.random.u64(..5000));
+        match fault {
+            PauseGuest => thread::sleep(pause),
+            FreezeBackend => {
+                self.backend.freeze();
+                thread::sleep(pause);
+                self.backend.signal(SIGCONT);
+            }
+            StopAndStart => {
+                self.guest.stop();
+                self.guest.start();
+            }
+            ReplaceMemory => self.guest.share_memory(&[self.random.u64(1 << 21..1 << 22) << 12]),
+            Reset | Reconnect => {
+                self.guest.tx.iter_mut().for_each(rig::Tx::drain);
+                self.guest.stop();
+                self.guest.collect(&mut self.received);
+                let driver = random_driver(&mut self.random);
+                if matches!(fault, Reset) {
+                    self.guest.reset(driver);
+                } else {
+                    self.guest.disconnect();
+                    self.guest = Guest::with(&self.backend, driver);
+                }
+            }
+            ChangePairs => {
+                self.guest.tx.iter_mut().for_each(rig::Tx::drain);
+                self.guest.enable(self.random.usize(1..=PAIRS));
+            }
+            ChangeRing => {
+                let (old, new) = (self.host.link(TAP, "tx_queue_len"), 1 << self.random.u8(2..11));
+                self.host.sh(&format!("ip link set tap0 txqueuelen {new}"));
+                return new < old;
+            }
+        }
+        matches!(fault, Reconnect | ChangePairs)
+    }
+
+    /// Returns the frames that arrived, those that were counted as lost, and the other lost ones.
+    fn round(&mut self, fault: Option<Fault>) -> [u64; 3] {
+        let before = self.backend.stats();
+        (self.received, self.sent) = Default::default();
+        let (count, len) = (self.random.u64(BURST / 2..=BURST), self.random.usize(60..=1514));
+        self.flow = (self.flow + 1) % 30_000;
+        self.wire.send_flow(self.flow, 0..count, len);
+        let pair = self.random.usize(..before.active_pairs());
+        (0..count).for_each(|number| {
+            self.guest.tx[pair].send(&frame::build(self.flow + MARKERS + 100, number, len))
+        });
+
+        let disruptive = fault.is_some_and(|fault| self.inject(fault));
+        let lost = || self.backend.stats().losses() - before.losses();
+        // After a loss, a marker behind the others on each pair shows that no more of them come.
+        let markers = if disruptive { 64 } else { 0 };
+        (0..markers).for_each(|marker| self.wire.send_flow(MARKERS + marker, 0..1, len));
+        let (mut progress, mut marked) = (Instant::now(), 0);
+        while marked < markers || !disruptive && self.received.frames < count {
+            let mut taken = 0;
+            for rx in &mut self.guest.rx {
+                while let Some(received) = rx.try_receive() {
+                    match frame::flow(received.frame()) {
+                        MARKERS.. => marked += 1,
+                        _ => self.received.check(received.frame()),
+                    }
+                    taken += 1;
+                }
+            }
+            match taken {
+                0 => thread::yield_now(),
+                _ => progress = Instant::now(),
+            }
+            assert!(
+                progress.elapsed() < PATIENCE,
+                "stalled after {fault:?}: {}",
+                self.backend.stats().0
+            );
+        }
+        assert!(disruptive || self.received.gaps + lost() == 0, "{fault:?} lost frames");
+        (0..count).for_each(|_| self.sent.check(&self.wire.receive()));
+        assert_eq!(self.sent.gaps, 0);
+        let counted = lost();
+        [self.received.frames + count, counted, count - self.received.frames - counted]
+    }
+}
+
+fn random_faults_lose_nothing_unexplained(host: &Host) {
+    if host.lacks_backpressure() {
+        return;
+    }
+    let (seed, frames, faults) =
+        (setting("SOAK_SEED", 1), setting("SOAK_FRAMES", 500_000), setting("SOAK_FAULTS", 100));
+    let mut random = Rng::with_seed(seed);
+    let backend =
+        Backend::start(host, &format!("--queue-pairs {PAIRS} --stall-timeout off --qdisc pfifo"));
+    let guest = Guest::with(&backend, random_driver(&mut random));
+    let wire = Wire::duplex(TAP).unlimited();
+    let mut soak = Soak {
+        host,
+        guest,
+        backend,
+        wire,
+        random,
+        received: Checker::default(),
+        sent: Checker::default(),
+        flow: 0,
+    };
+
+    let ([mut arrived, mut counted, mut uncounted], mut injected, mut early_memory) =
+        ([0; 3], 0, None);
+    while arrived < frames || injected < faults {
+        let all = [
+            PauseGuest,
+            FreezeBackend,
+            StopAndStart,
+            ReplaceMemory,
+            Reset,
+            Reconnect,
+            ChangePairs,
+            ChangeRing,
+        ];
+        let fault = soak.random.choice(all).filter(|_| injected * frames <= arrived * faults);
+        injected += u64::from(fault.is_some());
+        let round = soak.round(fault);
+        [arrived, counted, uncounted] =
+            [arrived + round[0], counted + round[1], uncounted + round[2]];
+        if injected >= faults / 2 {
+            early_memory.get_or_insert_with(|| soak.backend.own_memory());
+        }
+    }
+    let (early, late) = (early_memory.unwrap(), soak.backend.own_memory());
+    println!(
+        "seed {seed}: {arrived} frames intact and in order, {injected} faults; {counted} frames dropped and counted, \
+         {uncounted} purged by the kernel in a fault; memory {} KiB halfway and {} KiB at the end",
+        early >> 10,
+        late >> 10
+    );
+    assert!(late < early + (1 << 20));
+}

@@ -1,0 +1,126 @@
+//! The `stats` command.
+
+use std::io::Write;
+use std::process::{Command, Stdio};
+
+use rig::frame::{self, Checker};
+use rig::{Backend, Driver, Guest, Host, Process, Stats, Wire};
+
+use crate::common::{plug, run};
+
+fn stats(backend: &Backend, options: &str) -> String {
+    let (code, output) =
+        run(Backend::command().args(["stats", "--socket-path"]).arg(&backend.socket), options);
+    assert_eq!(code, 0);
+    output
+}
+
+/// 100 frames of 200 bytes received, 7 sent, and one runt dropped.
+fn traffic(wire: &Wire, guest: &mut Guest) {
+    wire.send_flow(1, 0..100, 200);
+    guest.rx[0].expect(&mut Checker::default(), 100);
+    (0..7).for_each(|number| guest.tx[0].send(&frame::build(1, number, 60)));
+    guest.tx[0].send(&[0; 5]);
+    guest.tx[0].drain();
+}
+
+#[test]
+fn the_table_shows_the_whole_path() {
+    let host = Host::new("plain");
+    let (backend, wire, mut guest) =
+        plug(&host, "--txqueuelen 500 --qdisc pfifo", Driver::default());
+    traffic(&wire, &mut guest);
+    let table = stats(&backend, "");
+    let row = |name| {
+        table
+            .lines()
+            .map(|line| line.split_whitespace().collect::<Vec<_>>())
+            .find(|row| row.first() == Some(&name))
+    };
+    assert_eq!(row("rx0").unwrap()[1..5], ["100", "20000", "0", "0"]);
+    assert_eq!(row("tx0").unwrap()[1..4], ["7", "420", "1"]);
+    for text in [
+        "io plain",
+        "VERSION_1",
+        "pfifo: backlog 0 frames",
+        "tap0: ring of 500",
+        "tx0 dropped 1: runt",
+    ] {
+        assert!(table.contains(text), "{table}");
+    }
+}
+
+#[test]
+fn json_has_the_kernels_drops_and_backlog() {
+    let host = Host::new("auto");
+    if host.lacks_backpressure() {
+        return;
+    }
+    let (backend, wire, _guest) = plug(&host, "", crate::common::without_buffers());
+    host.sh("tc qdisc replace dev tap0 root pfifo limit 10");
+    wire.send_flow(1, 0..1000, 100);
+    backend.expect_asleep();
+    let json = Stats(serde_json::from_str(&stats(&backend, "--json")).unwrap());
+    let tc: serde_json::Value =
+        serde_json::from_str(&host.sh("tc -s -j qdisc show dev tap0")).unwrap();
+    for (ours, theirs) in
+        [("drops", "drops"), ("backlog_frames", "qlen"), ("backlog_bytes", "backlog")]
+    {
+        assert_eq!(tc[0][theirs], json.get(&format!("/tap/qdisc/{ours}")));
+    }
+    assert!(json.get("/tap/qdisc/drops") > 800 && json.sum("rx/held") == 64);
+}
+
+#[test]
+fn prometheus_accepts_the_metrics_of_an_oddly_named_tap() {
+    let host = Host::new("auto");
+    let name = r#"a"b\c"#;
+    let backend = Backend::start_on(&host, name, "--txqueuelen 500 --queue-pairs 2");
+    let mut guest = Guest::connect(&backend);
+    traffic(&Wire::duplex(name), &mut guest);
+    let metrics = stats(&backend, "--prometheus");
+    for line in [
+        r#"vhost_user_tap_frames_total{tap="a\"b\\c",pair="0",direction="rx"} 100"#,
+        r#"vhost_user_tap_dropped_frames_total{tap="a\"b\\c",pair="0",direction="tx",reason="runt"} 1"#,
+        r#"vhost_user_tap_batch_frames_sum{tap="a\"b\\c",pair="0",direction="tx"} 8"#,
+    ] {
+        assert!(metrics.lines().any(|other| other == line), "{metrics}");
+    }
+    let mut promtool =
+        Command::new("promtool").args(["check", "metrics"]).stdin(Stdio::piped()).spawn().unwrap();
+    promtool.stdin.take().unwrap().write_all(metrics.as_bytes()).unwrap();
+    assert!(promtool.wait().unwrap().success());
+}
+
+#[test]
+fn watch_shows_rates() {
+    let host = Host::new("auto");
+    let (backend, wire, mut guest) = plug(&host, "", Driver::default());
+    let mut command = Backend::command();
+    let watch = Process::spawn(
+        command.args(["stats", "--watch", "--socket-path"]).arg(&backend.socket),
+        host.path("watch"),
+    );
+    let last_rate = || {
+        let log = watch.log();
+        let row = log.lines().rfind(|line| line.trim_start().starts_with("rx0"))?;
+        row.split_whitespace().nth(1)?.strip_suffix("/s")?.parse::<u64>().ok()
+    };
+    rig::wait_until("the rate rises", || {
+        guest.exchange(&wire, 60);
+        last_rate() > Some(0)
+    });
+    rig::wait_until("the rate falls", || last_rate() == Some(0));
+}
+
+#[test]
+fn without_a_backend_it_says_so() {
+    let host = Host::new("auto");
+    crate::start_up::refuses(
+        &host,
+        &mut Backend::command(),
+        "stats --socket-path s",
+        1,
+        &["no backend answers on s.stats"],
+    );
+}

@@ -1,0 +1,31 @@
+//! The rig that the tests, the benchmarks and the demo share.
+//!
+//! A [`Host`] is a private network namespace. In it, a [`Backend`] runs as a process, a [`Wire`]
+//! sends and receives on its TAP, and a [`Guest`] plays front end and virtio driver. The rig shares
+//! no code with the backend, and reports every failure by panicking.
+
+mod backend;
+pub mod features;
+pub mod frame;
+mod guest;
+mod host;
+mod memory;
+mod nic;
+mod process;
+pub mod protocol;
+mod queue;
+mod stats;
+pub mod sys;
+mod wait;
+mod wire;
+
+pub use backend::Backend;
+pub use guest::{Driver, Guest};
+pub use host::{Host, TAP, artefact};
+pub use memory::Memory;
+pub use nic::{Received, Rx, Tx};
+pub use process::Process;
+pub use queue::{Descriptor, Queue};
+pub use stats::Stats;
+pub use wait::{PATIENCE, wait_for, wait_until};
+pub use wire::Wire;

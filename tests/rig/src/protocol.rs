@@ -1,0 +1,157 @@
+//! The front end's side of the vhost-user socket, down to single bytes.
+
+use std::io::{self, IoSlice, Read};
+use std::os::fd::{AsRawFd, BorrowedFd};
+use std::os::unix::net::UnixStream;
+use std::path::Path;
+
+use nix::sys::socket::{ControlMessage, MsgFlags, sendmsg};
+
+use crate::PATIENCE;
+
+/// The requests, by their numbers in the specification.
+#[derive(Clone, Copy, Debug)]
+#[allow(missing_docs)]
+pub enum Request {
+    GetFeatures = 1,
+    SetFeatures = 2,
+    SetOwner = 3,
+    SetMemTable = 5,
+    SetLogBase = 6,
+    SetLogFd = 7,
+    SetVringNum = 8,
+    SetVringAddr = 9,
+    SetVringBase = 10,
+    GetVringBase = 11,
+    SetVringKick = 12,
+    SetVringCall = 13,
+    SetVringErr = 14,
+    GetProtocolFeatures = 15,
+    SetProtocolFeatures = 16,
+    GetQueueNum = 17,
+    SetVringEnable = 18,
+    SendRarp = 19,
+    NetSetMtu = 20,
+    GetConfig = 24,
+    GetMaxMemSlots = 36,
+    AddMemReg = 37,
+    RemMemReg = 38,
+}
+
+const VERSION: u32 = 1;
+const NEED_REPLY: u32 = 8;
+const REPLY_ACK: u64 = 1 << 3;
+
+/// A ring's index and a value, as one word of a message.
+pub fn state(ring: usize, value: u32) -> u64 {
+    ring as u64 | u64::from(value) << 32
+}
+
+/// A message's header.
+pub fn header(code: u32, flags: u32, size: usize) -> Vec<u8> {
+    [code, flags, size.try_into().unwrap()].map(u32::to_ne_bytes).concat()
+}
+
+/// A connection to a backend. Bodies are given as 64-bit words.
+pub struct FrontEnd {
+    /// The socket itself.
+    pub socket: UnixStream,
+    acknowledged: bool,
+}
+
+impl FrontEnd {
+    /// Connects, and says nothing yet.
+    pub fn connect(path: &Path) -> Self {
+        Self::new(UnixStream::connect(path).unwrap())
+    }
+
+    /// Uses a connected socket.
+    pub fn new(socket: UnixStream) -> Self {
+        socket.set_read_timeout(Some(PATIENCE)).unwrap();
+        Self { socket, acknowledged: false }
+    }
+
+    /// Accepts those protocol features of `mask` that are offered.
+    pub fn negotiate(&mut self, mask: u64) {
+        self.get(Request::GetFeatures, &[]);
+        let features = self.get(Request::GetProtocolFeatures, &[]) & mask;
+        self.set(Request::SetProtocolFeatures, &[features], &[]);
+        self.acknowledged = features & REPLY_ACK != 0;
+    }
+
+    /// Sends any bytes, with descriptors.
+    pub fn send_bytes(&self, bytes: &[u8], fds: &[BorrowedFd<'_>]) -> io::Result<()> {
+        let fds: Vec<_> = fds.iter().map(AsRawFd::as_raw_fd).collect();
+        let rights = Vec::from_iter((!fds.is_empty()).then_some(ControlMessage::ScmRights(&fds)));
+        sendmsg::<()>(
+            self.socket.as_raw_fd(),
+            &[IoSlice::new(bytes)],
+            &rights,
+            MsgFlags::MSG_NOSIGNAL,
+            None,
+        )?;
+        Ok(())
+    }
+
+    /// Sends a message, and waits for nothing.
+    pub fn send(&self, request: Request, body: &[u64], fds: &[BorrowedFd<'_>]) {
+        self.send_with(request, VERSION, body, fds);
+    }
+
+    fn send_with(&self, request: Request, flags: u32, body: &[u64], fds: &[BorrowedFd<'_>]) {
+        let mut bytes = header(request as u32, flags, size_of_val(body));
+        bytes.extend(body.iter().flat_map(|word| word.to_ne_bytes()));
+        self.send_bytes(&bytes, fds).unwrap();
+    }
+
+    /// Reads the reply to `request`, and returns its first word.
+    #[track_caller]
+    pub fn reply(&self, request: Request) -> u64 {
+        let mut header = [[0; 4]; 3];
+        (&self.socket)
+            .read_exact(header.as_flattened_mut())
+            .unwrap_or_else(|error| panic!("{request:?}: {error}"));
+        let [code, flags, size] = header.map(u32::from_ne_bytes);
+        assert_eq!((code, flags), (request as u32, VERSION | 4));
+        let mut body = vec![0; size as usize];
+        (&self.socket).read_exact(&mut body).unwrap();
+        body.first_chunk().map_or(0, |word| u64::from_ne_bytes(*word))
+    }
+
+    /// Sends a message that has a reply.
+    #[track_caller]
+    pub fn get(&self, request: Request, body: &[u64]) -> u64 {
+        self.send(request, body, &[]);
+        self.reply(request)
+    }
+
+    /// Sends a message without a reply, and waits until it has been acted on.
+    #[track_caller]
+    pub fn set(&self, request: Request, body: &[u64], fds: &[BorrowedFd<'_>]) {
+        self.send_with(
+            request,
+            VERSION | if self.acknowledged { NEED_REPLY } else { 0 },
+            body,
+            fds,
+        );
+        if self.acknowledged {
+            assert_eq!(self.reply(request), 0, "{request:?} was refused");
+        }
+    }
+
+    /// Waits until all earlier messages have taken their full effect.
+    pub fn sync(&self) {
+        self.get(Request::GetFeatures, &[]);
+    }
+
+    /// Waits until the backend closes the connection.
+    #[track_caller]
+    pub fn expect_close(&self) {
+        match io::copy(&mut &self.socket, &mut io::sink()) {
+            Err(error) if error.kind() != io::ErrorKind::ConnectionReset => {
+                panic!("still open: {error}")
+            }
+            _ => {}
+        }
+    }
+}

@@ -1,0 +1,157 @@
+//! The system calls that the rig needs and `nix` lacks.
+#![allow(unsafe_code)]
+
+use std::fs::{File, OpenOptions};
+use std::io;
+use std::os::fd::{AsFd, AsRawFd, RawFd};
+use std::os::unix::fs::OpenOptionsExt;
+use std::os::unix::process::CommandExt;
+use std::process::Command;
+
+use nix::sched::{CpuSet, sched_setaffinity};
+use nix::unistd::Pid;
+
+/// The kernel's flag.
+pub const IFF_BACKPRESSURE: i32 = 0x80;
+/// The flags with which the backend wants its queues opened.
+pub const TAP_FLAGS: i32 = libc::IFF_TAP | libc::IFF_NO_PI | libc::IFF_VNET_HDR;
+
+fn check(result: i32) -> io::Result<i32> {
+    if result < 0 { Err(io::Error::last_os_error()) } else { Ok(result) }
+}
+
+/// Opens a device file as a TAP queue must be opened.
+pub fn open_device(path: impl AsRef<std::path::Path>) -> File {
+    OpenOptions::new().read(true).write(true).custom_flags(libc::O_NONBLOCK).open(path).unwrap()
+}
+
+/// Opens a queue of the TAP `name`, and creates the device if need be.
+pub fn open_tap(name: &str, flags: i32) -> File {
+    let queue = open_device("/dev/net/tun");
+    let mut request = [0_u8; size_of::<libc::ifreq>()];
+    request[..name.len()].copy_from_slice(name.as_bytes());
+    request[libc::IFNAMSIZ..][..2].copy_from_slice(&flags.to_le_bytes()[..2]);
+    // SAFETY: TUNSETIFF accesses one `ifreq`.
+    check(unsafe { libc::ioctl(queue.as_raw_fd(), libc::TUNSETIFF, request.as_mut_ptr()) })
+        .unwrap();
+    queue
+}
+
+fn tap_int(queue: &File, request: libc::Ioctl, mut value: i32) -> i32 {
+    // SAFETY: the callers' requests access one int.
+    check(unsafe { libc::ioctl(queue.as_raw_fd(), request, &raw mut value) }).unwrap();
+    value
+}
+
+/// Sets the length of the virtio-net header.
+pub fn set_header_len(queue: &File, len: i32) {
+    tap_int(queue, libc::TUNSETVNETHDRSZ, len);
+}
+
+/// Limits the bytes that a queue may have on their way through the host.
+pub fn set_tap_send_buffer(queue: &File, bytes: i32) {
+    tap_int(queue, libc::TUNSETSNDBUF, bytes);
+}
+
+/// Whether this kernel has `IFF_BACKPRESSURE`.
+pub fn kernel_has_backpressure() -> bool {
+    tap_int(&open_device("/dev/net/tun"), libc::TUNGETFEATURES, 0) & IFF_BACKPRESSURE != 0
+}
+
+/// Sets a socket option that is an int.
+pub fn set_option(socket: impl AsFd, level: i32, name: i32, value: i32) {
+    let fd = socket.as_fd().as_raw_fd();
+    // SAFETY: the option is one int, of four bytes.
+    check(unsafe { libc::setsockopt(fd, level, name, (&raw const value).cast(), 4) }).unwrap();
+}
+
+pub(crate) fn bind_packet_socket(socket: impl AsFd, device: u32, protocol: u16) {
+    let address = libc::sockaddr_ll {
+        sll_family: libc::AF_PACKET.try_into().unwrap(),
+        sll_protocol: protocol.to_be(),
+        sll_ifindex: device.cast_signed(),
+        sll_hatype: 0,
+        sll_pkttype: 0,
+        sll_halen: 0,
+        sll_addr: [0; 8],
+    };
+    let len = size_of_val(&address).try_into().unwrap();
+    // SAFETY: `address` has the length that is given.
+    check(unsafe { libc::bind(socket.as_fd().as_raw_fd(), (&raw const address).cast(), len) })
+        .unwrap();
+}
+
+/// Sends datagrams until one fails, and returns how many were sent.
+pub(crate) fn send_many(socket: impl AsFd, datagrams: &[Vec<u8>]) -> io::Result<usize> {
+    let buffer = |bytes: &Vec<u8>| libc::iovec {
+        iov_base: bytes.as_ptr().cast_mut().cast(),
+        iov_len: bytes.len(),
+    };
+    let mut buffers: Vec<_> = datagrams.iter().map(buffer).collect();
+    let header = |buffer: &mut libc::iovec| {
+        // SAFETY: all zeroes is a valid `mmsghdr`.
+        let mut header: libc::mmsghdr = unsafe { std::mem::zeroed() };
+        (header.msg_hdr.msg_iov, header.msg_hdr.msg_iovlen) = (buffer, 1);
+        header
+    };
+    let mut headers: Vec<_> = buffers.iter_mut().map(header).collect();
+    let count = headers.len().try_into().unwrap();
+    // SAFETY: each header points to one buffer, which points to a datagram; all outlive the call.
+    let sent = check(unsafe {
+        libc::sendmmsg(socket.as_fd().as_raw_fd(), headers.as_mut_ptr(), count, 0)
+    })?;
+    Ok(sent.try_into().unwrap())
+}
+
+/// Has the child killed when the thread that starts it ends, so that nothing is left running.
+pub(crate) fn die_with_parent(command: &mut Command) {
+    // SAFETY: prctl is async-signal-safe.
+    unsafe {
+        command.pre_exec(|| check(libc::prctl(libc::PR_SET_PDEATHSIG, libc::SIGKILL)).map(drop))
+    };
+}
+
+/// Leaves `fd` open in the child under the number `target`. It must stay open until the spawn.
+pub fn inherit(command: &mut Command, fd: impl AsFd, target: RawFd) {
+    let fd = fd.as_fd().as_raw_fd();
+    // SAFETY: dup2 and fcntl are async-signal-safe, and change only the child's descriptors.
+    unsafe {
+        command.pre_exec(move || {
+            check(libc::dup2(fd, target))?;
+            check(libc::fcntl(target, libc::F_SETFD, 0)).map(drop)
+        })
+    };
+}
+
+/// Leaves `fd` open in the child under its own number, which is returned.
+pub fn pass(command: &mut Command, fd: impl AsFd) -> String {
+    let number = fd.as_fd().as_raw_fd();
+    inherit(command, fd, number);
+    number.to_string()
+}
+
+/// Makes the system call `number` fail with EPERM in the child, as a container's filter does.
+pub fn forbid(command: &mut Command, number: libc::c_long) {
+    let step = |code, jf, k| libc::sock_filter { code, jt: 0, jf, k };
+    let filter = [
+        step(0x20, 0, 0),
+        step(0x15, 1, number.try_into().unwrap()),
+        step(0x06, 0, libc::SECCOMP_RET_ERRNO | libc::EPERM.cast_unsigned()),
+        step(0x06, 0, libc::SECCOMP_RET_ALLOW),
+    ];
+    // SAFETY: prctl is async-signal-safe, and only reads the program.
+    unsafe {
+        command.pre_exec(move || {
+            let program = libc::sock_fprog { len: 4, filter: filter.as_ptr().cast_mut() };
+            check(libc::prctl(libc::PR_SET_SECCOMP, libc::SECCOMP_MODE_FILTER, &raw const program))
+                .map(drop)
+        })
+    };
+}
+
+/// Pins the calling thread, and those that it starts, to `cpus`.
+pub fn pin(cpus: impl IntoIterator<Item = usize>) {
+    let mut set = CpuSet::new();
+    cpus.into_iter().for_each(|cpu| set.set(cpu).unwrap());
+    sched_setaffinity(Pid::from_raw(0), &set).unwrap();
+}
