@@ -32,6 +32,8 @@ pub struct Control {
     /// The vhost-user or the statistics socket stays readable although nothing can be done.
     front_end_blocked: bool,
     stats_blocked: bool,
+    /// The connection wants another look even if nothing comes.
+    settling: bool,
 }
 
 impl Control {
@@ -54,6 +56,7 @@ impl Control {
             attention,
             front_end_blocked: false,
             stats_blocked: false,
+            settling: false,
         }
     }
 
@@ -100,7 +103,7 @@ impl Control {
         let sources = [Some(self.signals.as_fd()), Some(self.attention.as_fd()), stats, front_end];
         let mut polled: Vec<_> =
             sources.iter().flatten().map(|fd| PollFd::new(*fd, PollFlags::POLLIN)).collect();
-        let retry = front_end.is_none() || self.stats_blocked;
+        let retry = front_end.is_none() || self.stats_blocked || self.settling;
         match poll(&mut polled, if retry { RETRY_MS.into() } else { PollTimeout::NONE }) {
             Ok(_) | Err(Errno::EINTR) => {}
             Err(errno) => return Err(errno.into()),
@@ -134,8 +137,9 @@ impl Control {
         let Some(connection) = &mut self.connection else { return Ok(true) };
         let progress = connection.serve(&mut self.device)?;
         self.front_end_blocked = matches!(progress, Progress::Waiting);
+        self.settling = matches!(progress, Progress::Settling);
         match &progress {
-            Progress::Served | Progress::Waiting => return Ok(true),
+            Progress::Served | Progress::Settling | Progress::Waiting => return Ok(true),
             Progress::Closed => {
                 self.device.notices.info(format_args!("the front end disconnected"))
             }

@@ -12,6 +12,8 @@ use crate::tap::{RUNTIME_REQUESTS, UNREGISTER_FILES};
 
 type Result<T> = std::result::Result<T, Box<dyn std::error::Error + Send + Sync>>;
 
+type Rules = BTreeMap<libc::c_long, Vec<SeccompRule>>;
+
 /// Allowed with any arguments. Nothing here opens a file, or starts a thread or a program.
 const ALLOWED: &[libc::c_long] = &[
     // Frames and notifications.
@@ -47,6 +49,9 @@ const ALLOWED: &[libc::c_long] = &[
     libc::SYS_sched_yield,
     libc::SYS_clock_gettime,
     libc::SYS_getrandom,
+    libc::SYS_getpid,
+    libc::SYS_gettid,
+    libc::SYS_rt_sigaction,
     libc::SYS_restart_syscall,
     libc::SYS_rt_sigprocmask,
     libc::SYS_rt_sigreturn,
@@ -59,6 +64,15 @@ const ALLOWED: &[libc::c_long] = &[
     libc::SYS_poll,
     #[cfg(target_arch = "x86_64")]
     libc::SYS_unlink,
+];
+
+/// These fail with EACCES. The allocator and a panic's backtrace try them, and can do without.
+const DENIED: &[libc::c_long] = &[
+    libc::SYS_openat,
+    libc::SYS_getcwd,
+    libc::SYS_readlinkat,
+    #[cfg(target_arch = "x86_64")]
+    libc::SYS_readlink,
 ];
 
 /// Affects the calling thread and those that it starts. A backend that `dials` keeps
@@ -90,7 +104,15 @@ pub fn restrict_system_calls(dials: bool) -> Result<()> {
     };
     let int = |value: libc::c_int| u64::from(value.cast_unsigned());
 
-    let mut rules: BTreeMap<_, _> = ALLOWED.iter().map(|call| (*call, Vec::new())).collect();
+    let unconditional = |calls: &[libc::c_long]| -> Rules {
+        calls.iter().map(|call| (*call, Vec::new())).collect()
+    };
+
+    let denial = SeccompAction::Errno(libc::EACCES.cast_unsigned());
+    install(unconditional(DENIED), denial, SeccompAction::Allow)?;
+    // The stricter of two filters wins.
+    let mut rules = unconditional(&[ALLOWED, DENIED].concat());
+    rules.insert(libc::SYS_tgkill, one_of(0, &[std::process::id().into()])?);
     rules.insert(
         libc::SYS_ioctl,
         one_of(1, &[&RUNTIME_REQUESTS[..], &[libc::FIONREAD, libc::FIONBIO]].concat())?,
@@ -107,9 +129,11 @@ pub fn restrict_system_calls(dials: bool) -> Result<()> {
         rules.insert(libc::SYS_socket, one_of(0, &[int(libc::AF_UNIX)])?);
         rules.insert(libc::SYS_connect, Vec::new());
     }
-    let architecture = std::env::consts::ARCH.try_into()?;
-    let filter =
-        SeccompFilter::new(rules, SeccompAction::KillProcess, SeccompAction::Allow, architecture)?;
+    install(rules, SeccompAction::Allow, SeccompAction::KillProcess)
+}
+
+fn install(rules: Rules, listed: SeccompAction, otherwise: SeccompAction) -> Result<()> {
+    let filter = SeccompFilter::new(rules, otherwise, listed, std::env::consts::ARCH.try_into()?)?;
     Ok(seccompiler::apply_filter_all_threads(&BpfProgram::try_from(filter)?)?)
 }
 
@@ -121,7 +145,8 @@ mod tests {
 
     const ROLE: &str = "VHOST_USER_TAP_SANDBOX_CHILD";
 
-    /// Runs again as a child, in which a thread from before the filter tries to open a file.
+    /// Runs again as a child, with a thread from before the filter. Being refused a file or having
+    /// a panic, backtrace and all, must not kill that; making a socket must.
     #[test]
     fn a_forbidden_call_on_any_thread_kills_the_process() {
         if std::env::var_os(ROLE).is_some() {
@@ -129,23 +154,26 @@ mod tests {
             let (ready, started) = mpsc::channel();
             let thread = std::thread::spawn(move || {
                 ready.send(()).unwrap();
-                wait.recv().map(|()| std::fs::File::open("/dev/null"))
+                wait.recv().unwrap();
+                assert!(
+                    std::panic::catch_unwind(|| std::fs::File::open("/dev/null").unwrap()).is_err()
+                );
+                println!("survived");
+                drop(std::os::unix::net::UnixDatagram::unbound());
+                println!("escaped");
             });
             started.recv().unwrap();
             super::restrict_system_calls(false).unwrap();
-            println!("sandboxed");
             go.send(()).unwrap();
-            drop(thread.join());
-            println!("escaped");
-            std::process::exit(0);
+            return thread.join().unwrap();
         }
         let child = Command::new(std::env::current_exe().unwrap())
             .args(["a_forbidden_call_on_any_thread_kills_the_process", "--nocapture"])
-            .env(ROLE, "1")
+            .envs([(ROLE, "1"), ("RUST_BACKTRACE", "1")])
             .output()
             .unwrap();
         let output = String::from_utf8_lossy(&child.stdout);
-        assert!(output.contains("sandboxed") && !output.contains("escaped"), "{output}");
+        assert!(output.contains("survived") && !output.contains("escaped"), "{child:?}");
         assert_eq!(child.status.signal(), Some(libc::SIGSYS));
     }
 }

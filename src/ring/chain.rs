@@ -90,14 +90,14 @@ impl<'a> Walker<'a> {
         pieces: &mut VecDeque<Piece<'a>>,
     ) -> Result<usize, Defect> {
         let max_pieces = pieces.len() + MAX_DESCRIPTORS;
-        let (mut len, mut count) = (0, 0);
+        let (mut len, mut count) = (0, 0_usize);
         for descriptor in descriptors {
             count += 1;
             if descriptor.is_write_only() == (self.access == Access::Read) {
                 return Err(Defect::WrongDirection);
             }
             self.resolve(&descriptor, pieces)?;
-            if count > MAX_DESCRIPTORS || pieces.len() > max_pieces {
+            if pieces.len() > max_pieces {
                 return Err(Defect::TooLong);
             }
             len += descriptor.len() as usize;
@@ -122,6 +122,10 @@ impl<'a> Walker<'a> {
         let end = start.checked_add(descriptor.len().into()).ok_or(outside)?;
         if self.areas.iter().any(|area| start.max(area.start) < end.min(area.end)) {
             return Err(Defect::OverlapsRing(start));
+        }
+        if start == end {
+            // It counts as a piece, so that the limits on pieces also bound the work of walking.
+            pieces.push_back(Piece { address: 0, bytes: VolatileSlice::from(&mut [][..]) });
         }
         let mut address = start;
         while address < end {

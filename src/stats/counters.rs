@@ -59,7 +59,7 @@ pub enum DropReason {
     Runt,
     /// The TAP was down.
     LinkDown,
-    /// The kernel refused it.
+    /// The kernel refused to take it, or to hand it over.
     Refused,
 }
 
@@ -140,7 +140,8 @@ pub struct PairStats {
 impl Default for PairStats {
     fn default() -> Self {
         use DropReason::*;
-        let rx = [TooBig, Offload, Stalled, QueueDisabled, Disconnected, AqmOverflow, AqmDelay];
+        let rx =
+            [TooBig, Offload, Stalled, QueueDisabled, Disconnected, AqmOverflow, AqmDelay, Refused];
         Self {
             rx: RxStats { queue: QueueStats::new(&rx), ..RxStats::default() },
             tx: QueueStats::new(&[TooBig, QueueDisabled, BadChain, Runt, LinkDown, Refused]),

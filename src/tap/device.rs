@@ -147,6 +147,11 @@ impl Tap {
         self.attached.contains(&pair)
     }
 
+    /// The pair whose qdisc the kernel empties at the next detach, whichever pair is detached.
+    pub fn last_attached(&self) -> usize {
+        self.attached.last().copied().unwrap_or(0)
+    }
+
     /// Lets the kernel steer flows to a pair, or not.
     pub fn set_attached(&mut self, pair: usize, attached: bool) -> io::Result<()> {
         match self.attached.iter().position(|other| *other == pair) {

@@ -25,6 +25,9 @@ use crate::stats::FrontEnd;
 
 /// How long a front end may leave a message unfinished, or its replies unread.
 const PATIENCE: Duration = Duration::from_secs(5);
+/// QEMU changes a memory region by removing it and adding it again. Workers that ran in between
+/// would find good buffers outside memory, so after a removal they wait this long for the rest.
+const SETTLING: Duration = Duration::from_millis(40);
 /// The least MTU that virtio allows.
 const MIN_MTU: u16 = 68;
 
@@ -33,6 +36,8 @@ const MIN_MTU: u16 = 68;
 pub enum Progress {
     /// Call again when the socket is readable.
     Served,
+    /// Call again when the socket is readable, or else shortly.
+    Settling,
     /// The front end is in the middle of something. Call again shortly.
     Waiting,
     Closed,
@@ -54,6 +59,8 @@ pub struct Connection {
     decoder: BackendReqHandler<Mutex<Session>>,
     session: Arc<Mutex<Session>>,
     waiting_since: Option<Instant>,
+    /// Until then, the workers stay paused unless another message comes.
+    settling_until: Option<Instant>,
 }
 
 impl Connection {
@@ -63,7 +70,7 @@ impl Connection {
         setsockopt(&socket, sockopt::OobInline, &true)?;
         let session = Arc::new(Mutex::new(session));
         let decoder = BackendReqHandler::from_stream(socket.try_clone()?, session.clone());
-        Ok(Self { socket, decoder, session, waiting_since: None })
+        Ok(Self { socket, decoder, session, waiting_since: None, settling_until: None })
     }
 
     pub fn summary(&self) -> FrontEnd {
@@ -73,7 +80,8 @@ impl Connection {
     /// Handles the next message, if it is all there. Never waits for the front end.
     pub fn serve(&mut self, device: &mut impl Effects) -> Result<Progress, Fatal> {
         let message = match Message::peek(&self.socket) {
-            Ok(Peeked::Nothing) => return Ok(Progress::Served),
+            Ok(Peeked::Nothing) if self.settling_until.is_none() => return Ok(Progress::Served),
+            Ok(Peeked::Nothing) => return self.settle(device),
             Ok(Peeked::Closed) => return Ok(Progress::Closed),
             Ok(Peeked::Partial) => return Ok(self.wait("it stopped in the middle of a message")),
             Ok(Peeked::Whole(message)) => message,
@@ -87,11 +95,23 @@ impl Connection {
 
         device.pause(message.scope(&self.socket))?;
         match self.apply(message, device) {
-            Ok(()) => device.follow(&self.session()).map(|()| Progress::Served),
+            Ok(()) => {
+                let removal = message.request == FrontendReq::REM_MEM_REG;
+                self.settling_until = removal.then(|| Instant::now() + SETTLING);
+                self.settle(device)
+            }
             Err(VhostError::Disconnected | VhostError::SocketBroken(_)) => Ok(Progress::Closed),
             Err(error) => {
                 Ok(Progress::Broken(format!("{:?}: {}", message.request, describe(error))))
             }
+        }
+    }
+
+    fn settle(&mut self, device: &mut impl Effects) -> Result<Progress, Fatal> {
+        self.settling_until = self.settling_until.filter(|end| Instant::now() < *end);
+        match self.settling_until {
+            Some(_) => Ok(Progress::Settling),
+            None => device.follow(&self.session()).map(|()| Progress::Served),
         }
     }
 

@@ -95,18 +95,17 @@ impl Device {
     /// Stops the flow of frames to a pair. The kernel would purge those that wait without counting
     /// them, so they are read first. The first pair cannot be detached, and loses the carrier.
     fn retire(&mut self, pair: usize, reason: DropReason) -> Result<(), Fatal> {
-        let mut shedding = self.tap.shedding().clone();
-        shedding.insert(pair);
-        self.tap.set_shedding(shedding.clone())?;
-        self.workers[pair].flush(reason)?;
+        let purged = BTreeSet::from([pair, self.tap.last_attached()]);
+        let others = self.tap.shedding() - &purged;
+        self.tap.set_shedding(&others | &purged)?;
+        purged.into_iter().try_for_each(|pair| self.workers[pair].flush(reason))?;
         if pair == 0 {
             self.carrier = false;
             self.tap.set_carrier(false)?;
         } else {
             self.tap.set_attached(pair, false)?;
         }
-        shedding.remove(&pair);
-        Ok(self.tap.set_shedding(shedding)?)
+        Ok(self.tap.set_shedding(others)?)
     }
 }
 

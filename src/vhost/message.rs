@@ -32,6 +32,41 @@ pub enum Scope {
     Everybody,
 }
 
+/// What a request can change.
+enum Reach {
+    Nothing,
+    /// The ring whose index is in these bits of the body's first word.
+    Ring {
+        index_mask: u32,
+    },
+    Everything,
+}
+
+impl Reach {
+    /// `None` for a request that is not supported. The crate never sees those, since it would act
+    /// on some of them before it asks.
+    fn of(request: FrontendReq) -> Option<Self> {
+        use FrontendReq::*;
+        Some(match request {
+            GET_FEATURES
+            | GET_PROTOCOL_FEATURES
+            | SET_PROTOCOL_FEATURES
+            | GET_QUEUE_NUM
+            | GET_MAX_MEM_SLOTS
+            | SET_OWNER
+            | SET_LOG_FD
+            | SEND_RARP => Self::Nothing,
+            SET_VRING_NUM | SET_VRING_ADDR | SET_VRING_BASE | GET_VRING_BASE | SET_VRING_ENABLE => {
+                Self::Ring { index_mask: u32::MAX }
+            }
+            SET_VRING_KICK | SET_VRING_CALL | SET_VRING_ERR => Self::Ring { index_mask: 0xff },
+            SET_FEATURES | RESET_OWNER | SET_MEM_TABLE | ADD_MEM_REG | REM_MEM_REG
+            | SET_LOG_BASE | NET_SET_MTU => Self::Everything,
+            _ => return None,
+        })
+    }
+}
+
 /// A message that is still in the socket.
 #[derive(Clone, Copy, Debug)]
 pub struct Message {
@@ -65,6 +100,9 @@ impl Message {
                 "{request:?} has the flags {flags:#x}, not those of a version 1 request"
             )));
         }
+        if Reach::of(request).is_none() {
+            return Err(invalid(format!("{request:?} is not supported")));
+        }
         if size > MAX_MSG_SIZE {
             return Err(invalid(format!(
                 "{request:?} has {size} bytes, and the most is {MAX_MSG_SIZE}"
@@ -75,25 +113,12 @@ impl Message {
     }
 
     pub fn scope(&self, socket: &UnixStream) -> Scope {
-        use FrontendReq::*;
-        let index_mask = match self.request {
-            GET_FEATURES
-            | GET_PROTOCOL_FEATURES
-            | SET_PROTOCOL_FEATURES
-            | GET_QUEUE_NUM
-            | GET_MAX_MEM_SLOTS
-            | SET_OWNER
-            | SET_LOG_FD
-            | SEND_RARP => return Scope::Nobody,
-            SET_VRING_NUM | SET_VRING_ADDR | SET_VRING_BASE | GET_VRING_BASE | SET_VRING_ENABLE => {
-                u32::MAX
-            }
-            SET_VRING_KICK | SET_VRING_CALL | SET_VRING_ERR => 0xff,
-            _ => return Scope::Everybody,
-        };
         let mut start = [[0; 4]; 4];
-        match sys::peek(socket, start.as_flattened_mut()) {
-            Ok((16, _)) => Scope::Pair((u32::from_ne_bytes(start[3]) & index_mask) as usize / 2),
+        match (Reach::of(self.request), sys::peek(socket, start.as_flattened_mut())) {
+            (Some(Reach::Nothing), _) => Scope::Nobody,
+            (Some(Reach::Ring { index_mask }), Ok((16, _))) => {
+                Scope::Pair((u32::from_ne_bytes(start[3]) & index_mask) as usize / 2)
+            }
             _ => Scope::Everybody,
         }
     }

@@ -7,6 +7,8 @@ use nix::errno::Errno;
 use vm_memory::VolatileSlice;
 
 use super::Format;
+use super::budget::Work;
+use super::staging::Reads;
 use crate::flow::{Limit, LimitMode, RingView};
 use crate::ring::{MAX_DESCRIPTORS, Ring};
 use crate::stats::{DropReason, RxStats};
@@ -28,6 +30,10 @@ pub struct Inbox<'a> {
     limit: Limit,
     /// The available index that the limit saw last.
     observed: u16,
+    /// The most buffers that the guest has had posted at once.
+    most_posted: u16,
+    /// After a stall, the available index that must move before the guest counts as alive.
+    stuck_at: Option<u16>,
     stats: &'a RxStats,
 }
 
@@ -37,7 +43,7 @@ impl<'a> Inbox<'a> {
         let capacity = usize::from(ring.size()) + usize::from(MAX_BATCH);
         let limit = Limit::new(mode, capacity, observed, Instant::now());
         stats.limit.set(limit.frames().unwrap_or(0));
-        Self { ring, format, limit, observed, stats }
+        Self { ring, format, limit, observed, most_posted: 0, stuck_at: None, stats }
     }
 
     pub fn ring(&mut self) -> &mut Ring<'a> {
@@ -47,6 +53,7 @@ impl<'a> Inbox<'a> {
     /// Looks at what the guest has done. `staged` frames are waiting for its buffers.
     pub fn observe(&mut self, staged: usize, now: Instant) {
         self.observed = self.ring.avail_index();
+        self.most_posted = self.most_posted.max(self.posted());
         let view = RingView { avail_index: self.observed, caught_up: self.ring.guest_caught_up() };
         self.limit.observe(view, staged, now);
         self.stats.limit.set(self.limit.frames().unwrap_or(0));
@@ -57,9 +64,21 @@ impl<'a> Inbox<'a> {
         self.limit.admit(staged, now)
     }
 
-    pub fn has_buffer(&mut self) -> bool {
+    fn posted(&self) -> u16 {
+        self.observed.wrapping_sub(self.ring.used_index())
+    }
+
+    /// The few buffers that a hung guest leaves are no sign of life. But one that has posted all
+    /// that it has will post no more: it only met a frame that is larger than all of them.
+    pub fn note_stall(&mut self) {
+        self.stuck_at = (self.posted() < self.most_posted).then_some(self.observed);
+    }
+
+    /// After a stall, whether the guest takes frames again.
+    pub fn has_recovered(&mut self) -> bool {
+        self.stuck_at = self.stuck_at.filter(|index| *index == self.ring.avail_index());
         self.prefetch(1);
-        !self.ring.chains().is_empty()
+        self.stuck_at.is_none() && !self.ring.chains().is_empty()
     }
 
     /// Takes a chain for each of the next `frames` in one go.
@@ -71,7 +90,7 @@ impl<'a> Inbox<'a> {
 
     /// Asks for a kick at the guest's next buffer. Returns true if that is there already.
     pub fn await_buffer(&mut self) -> bool {
-        self.ring.request_kick(self.ring.taken_index(), 1)
+        self.ring.request_kick(self.stuck_at.unwrap_or(self.ring.taken_index()), 1)
     }
 
     /// Asks for a kick when the guest has taken enough frames to end the limit's hold. Returns
@@ -114,14 +133,14 @@ impl<'a> Inbox<'a> {
         (pieces <= MAX_DESCRIPTORS).then_some(pieces)
     }
 
-    /// Reads one frame straight into the first `pieces` of the guest's buffers, and returns its
-    /// length. Its header, and whatever does not fit, go to `scratch`.
+    /// Reads one frame straight into the first `pieces` of the guest's buffers. Its header, and
+    /// whatever does not fit, go to `scratch`.
     pub fn read_direct(
         &mut self,
         tap: &mut QueueIo,
         pieces: usize,
         scratch: &mut [u8],
-    ) -> io::Result<Option<usize>> {
+    ) -> io::Result<Reads> {
         let mut skip = self.format.header_len;
         let guest = self.ring.pieces().take(pieces).filter_map(|piece| {
             let rest = piece.offset(skip).ok();
@@ -132,7 +151,8 @@ impl<'a> Inbox<'a> {
         let mut batch = tap.batch();
         batch.push([header.into()].into_iter().chain(guest).chain([overflow.into()]));
         let len = match batch.read()?[0] {
-            Err(Errno::EAGAIN) => return Ok(None),
+            Err(Errno::EAGAIN) => return Ok(Reads { drained: true, ..Reads::default() }),
+            Err(Errno::EINVAL) => return Ok(Reads { refused: 1, ..Reads::default() }),
             outcome => outcome?.saturating_sub(HEADER_LEN),
         };
         if let Some(header) = self.check(scratch, len) {
@@ -144,7 +164,7 @@ impl<'a> Inbox<'a> {
                 self.stats.queue.dropped(DropReason::TooBig, 1);
             }
         }
-        Ok(Some(len))
+        Ok(Reads { work: Work { frames: 1, bytes: len }, ..Reads::default() })
     }
 
     /// Returns the header of a frame that the guest can take, and counts any other as dropped.

@@ -84,7 +84,7 @@ impl<'s> Rx<'s> {
                 self.backlog.len() > 0,
                 self.stats.queue.frames.get() != delivered,
             ) {
-                self.stall();
+                self.stall(inbox);
                 return Ok(Turn::Yielded);
             }
             if waited.frames + read.frames + fresh.frames == 0 {
@@ -114,12 +114,11 @@ impl<'s> Rx<'s> {
         if let Some(inbox) = inbox.filter(|_| self.mean_len > BULK && self.backlog.len() == 0) {
             reads = self.read_direct(tap, inbox, now)?;
         }
-        if reads.work.frames == 0 && !reads.drained {
+        if reads.work.frames + reads.refused == 0 && !reads.drained {
             reads = self.backlog.read(tap, room.min(self.next_batch))?;
         }
         self.adapt(reads);
-        self.readable = !reads.drained;
-        self.stats.queue.took_batch(reads.work.frames);
+        self.count(reads);
         probe!(vhost_user_tap, rx_batch, self.pair, reads.work.frames);
         Ok(reads.work)
     }
@@ -135,10 +134,10 @@ impl<'s> Rx<'s> {
         let mut reads = Reads::default();
         for _ in 0..inbox.admit(0, now).min(self.max_batch) {
             let Some(pieces) = inbox.direct_pieces() else { break };
-            match inbox.read_direct(tap, pieces, self.backlog.scratch())? {
-                Some(len) => reads.work.add_frame(len),
-                None => reads.drained = true,
-            }
+            let one = inbox.read_direct(tap, pieces, self.backlog.scratch())?;
+            reads.work += one.work;
+            reads.refused += one.refused;
+            reads.drained = one.drained;
             if reads.drained || reads.work.exhausts_budget() {
                 break;
             }
@@ -146,7 +145,15 @@ impl<'s> Rx<'s> {
         Ok(reads)
     }
 
-    fn adapt(&mut self, Reads { work, drained }: Reads) {
+    fn count(&mut self, reads: Reads) {
+        self.readable = !reads.drained;
+        self.stats.queue.took_batch(reads.work.frames + reads.refused);
+        if reads.refused > 0 {
+            self.stats.queue.dropped(DropReason::Refused, reads.refused);
+        }
+    }
+
+    fn adapt(&mut self, Reads { work, drained, .. }: Reads) {
         self.next_batch =
             if drained { work.frames } else { 2 * self.next_batch }.clamp(1, self.max_batch);
         if let Some(len) = work.bytes.checked_div(work.frames) {
@@ -173,7 +180,8 @@ impl<'s> Rx<'s> {
         }
     }
 
-    fn stall(&mut self) {
+    fn stall(&mut self, inbox: Option<&mut Inbox<'_>>) {
+        inbox.into_iter().for_each(Inbox::note_stall);
         self.stats.stalls.add(1);
         self.stalled = true;
         self.readable = true;
@@ -186,7 +194,7 @@ impl<'s> Rx<'s> {
         while self.readable && !total.exhausts_budget() {
             total += self.discard_batch(tap, DropReason::Stalled)?;
         }
-        self.stalled = self.readable || !inbox.is_some_and(Inbox::has_buffer);
+        self.stalled = !inbox.is_some_and(Inbox::has_recovered);
         Ok(!self.stalled)
     }
 
@@ -204,10 +212,9 @@ impl<'s> Rx<'s> {
 
     fn discard_batch(&mut self, tap: &mut QueueIo, reason: DropReason) -> io::Result<Work> {
         let reads = self.backlog.read(tap, self.max_batch)?;
-        self.readable = !reads.drained;
-        self.stats.queue.took_batch(reads.work.frames);
+        self.count(reads);
         self.purge(reason);
-        Ok(reads.work)
+        Ok(Work { frames: reads.work.frames + reads.refused, ..reads.work })
     }
 
     fn purge(&mut self, reason: DropReason) {

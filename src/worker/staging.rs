@@ -20,6 +20,8 @@ pub const SLOT: usize = (HEADER_LEN + MAX_FRAME + 1).next_multiple_of(64);
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Reads {
     pub work: Work,
+    /// Frames that the kernel discarded, since no virtio-net header can describe them.
+    pub refused: usize,
     /// The last read found the TAP empty.
     pub drained: bool,
 }
@@ -56,10 +58,14 @@ impl Staging {
         let mut reads = Reads::default();
         for (outcome, index) in batch.read()?.iter().zip((first..first + count).rev()) {
             reads.drained = *outcome == Err(Errno::EAGAIN);
-            if !reads.drained {
-                let len = (*outcome)?;
-                self.frames.push_back((self.free.swap_remove(index), len));
-                reads.work.add_frame(len);
+            match *outcome {
+                Ok(len) => {
+                    self.frames.push_back((self.free.swap_remove(index), len));
+                    reads.work.add_frame(len);
+                }
+                Err(Errno::EAGAIN) => {}
+                Err(Errno::EINVAL) => reads.refused += 1,
+                Err(errno) => return Err(errno.into()),
             }
         }
         Ok(reads)

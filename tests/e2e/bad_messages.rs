@@ -15,6 +15,7 @@ on_both_engines!(
     a_front_end_that_stops_in_mid_message_holds_up_nothing,
     a_front_end_that_reads_no_replies_is_dropped,
     a_message_may_come_in_pieces,
+    no_request_leaves_the_sandbox,
 );
 
 type Violation = (&'static str, fn(&FrontEnd, &Memory));
@@ -134,6 +135,21 @@ fn a_front_end_that_reads_no_replies_is_dropped(host: &Host) {
     front_end.send_bytes(&header(GetFeatures as u32, 1, 0).repeat(2000), &[]).unwrap();
     backend.wait_until("it is dropped", |stats| stats.get("/control/protocol_errors") == 1);
     backend.expect_log("it does not read its replies");
+}
+
+fn no_request_leaves_the_sandbox(host: &Host) {
+    let backend = Backend::start(host, "");
+    let (socket, _peer) = std::os::unix::net::UnixStream::pair().unwrap();
+    for (code, size) in (0..50).flat_map(|code| [0, 8, 16, 40].map(|size| (code, size))) {
+        for descriptors in [&[][..], &[socket.as_fd()]] {
+            let mut front_end = FrontEnd::connect(&backend.socket);
+            front_end.negotiate(u64::MAX);
+            front_end
+                .send_bytes(&[header(code, 1, size), vec![0; size]].concat(), descriptors)
+                .unwrap();
+        }
+    }
+    Guest::connect(&backend).exchange(&Wire::duplex(TAP), 60);
 }
 
 fn a_message_may_come_in_pieces(host: &Host) {

@@ -15,6 +15,8 @@ on_both_engines!(
     a_stall_costs_nothing_and_ends_by_itself,
     a_stall_on_one_pair_spares_the_others,
     a_shorter_pause_loses_nothing,
+    buffers_left_by_a_hung_guest_do_not_end_its_stall,
+    a_frame_larger_than_all_buffers_does_not_stall_for_good,
     a_backend_killed_during_a_stall_leaves_a_working_tap,
     a_link_that_is_down_costs_only_frames,
     a_deleted_tap_ends_the_backend,
@@ -97,6 +99,34 @@ fn a_stall_on_one_pair_spares_the_others(host: &Host) {
     }
     wire.send_flow(flows[1], 0..50, 60);
     assert_eq!(backend.stats().get("/tap/shed"), 50);
+}
+
+fn buffers_left_by_a_hung_guest_do_not_end_its_stall(host: &Host) {
+    // Two frames fill six buffers of the eight.
+    let (backend, wire, mut guest) = plug(
+        host,
+        "--stall-timeout 500ms",
+        Driver { ring_size: 8, rx_layout: vec![500], refill_at: 1, ..Driver::default() },
+    );
+    wire.send_flow(1, 0..3, 1400);
+    backend.wait_until("it stalls", rig::Stats::is_stalled);
+    backend.expect_asleep();
+    assert!(backend.stats().is_stalled());
+    guest.rx[0].expect(&mut Checker::default(), 2);
+    backend.wait_until("it resumes", |stats| !stats.is_stalled());
+    guest.exchange(&wire, 1400);
+}
+
+fn a_frame_larger_than_all_buffers_does_not_stall_for_good(host: &Host) {
+    let (backend, wire, mut guest) = plug(
+        host,
+        "--stall-timeout 50ms",
+        Driver { rx_buffers: 2, rx_layout: vec![500], ..Driver::default() },
+    );
+    wire.send_flow(1, 0..1, 1400);
+    backend.wait_until("it is discarded", |stats| stats.sum("rx/drops/stalled") == 1);
+    backend.expect_asleep();
+    guest.exchange(&wire, 900);
 }
 
 fn a_shorter_pause_loses_nothing(host: &Host) {

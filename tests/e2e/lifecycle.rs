@@ -15,6 +15,7 @@ on_both_engines!(
     five_hundred_connections_leak_nothing,
     the_memory_table_is_replaced_under_load,
     regions_are_added_and_removed_one_by_one,
+    a_region_that_is_removed_and_added_again_is_never_missed,
     a_killed_backend_leaks_no_guest_buffer,
     every_changed_page_is_in_the_dirty_log,
     rings_that_start_during_a_migration_wait_for_the_log,
@@ -100,6 +101,18 @@ fn regions_are_added_and_removed_one_by_one(host: &Host) {
             usize::try_from(if round < 50 { round + 1 } else { 99 - round }).unwrap()
         );
     });
+}
+
+fn a_region_that_is_removed_and_added_again_is_never_missed(host: &Host) {
+    let (backend, wire, mut guest) = plug(host, "", Driver::default());
+    let region = [0, 0, guest.memory.size(), Memory::FRONT_END_BASE, 0];
+    backend.freeze();
+    guest.front_end.send(Request::RemMemReg, &region, &[]);
+    guest.front_end.send(Request::AddMemReg, &region, &[guest.memory.file.as_fd()]);
+    backend.signal(nix::sys::signal::SIGCONT);
+    guest.front_end.sync();
+    guest.exchange(&wire, 60);
+    assert_eq!(backend.stats().sum("rx/faults") + backend.stats().sum("tx/faults"), 0);
 }
 
 fn a_killed_backend_leaks_no_guest_buffer(host: &Host) {

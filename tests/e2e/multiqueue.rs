@@ -11,6 +11,7 @@ on_both_engines!(
     a_guest_may_use_fewer_pairs_than_there_are,
     a_full_queue_does_not_hold_up_the_others,
     a_disabled_pair_counts_what_it_discards,
+    a_backlog_is_counted_when_a_lower_pair_is_disabled_first,
 );
 
 fn pairs(pairs: usize) -> Driver {
@@ -86,6 +87,21 @@ fn a_full_queue_does_not_hold_up_the_others(host: &Host) {
         guest.rx[1].expect(&mut Checker::default(), 10_000);
     });
     guest.rx[0].expect(&mut Checker::default(), 1500);
+}
+
+fn a_backlog_is_counted_when_a_lower_pair_is_disabled_first(host: &Host) {
+    if host.lacks_backpressure() {
+        return;
+    }
+    let (backend, wire, mut guest) = plug(host, "--queue-pairs 3", pairs(3));
+    let flows = flows(&wire, &mut guest);
+    let before = backend.stats().sum("rx/frames");
+    Wire::sender(TAP).unlimited().send_flow(flows[2], 0..420, 60);
+    backend.expect_asleep();
+    assert!(backend.stats().get("/tap/qdisc/backlog_frames") > 0);
+    guest.enable(1);
+    let stats = backend.stats();
+    assert_eq!(stats.sum("rx/frames") - before + stats.losses(), 420);
 }
 
 fn a_disabled_pair_counts_what_it_discards(host: &Host) {

@@ -120,37 +120,40 @@ impl Soak<'_> {
         });
 
         let disruptive = fault.is_some_and(|fault| self.inject(fault));
-        let lost = || self.backend.stats().losses() - before.losses();
-        // After a loss, a marker behind the others on each pair shows that no more of them come.
-        let markers = if disruptive { 64 } else { 0 };
-        (0..markers).for_each(|marker| self.wire.send_flow(MARKERS + marker, 0..1, len));
-        let (mut progress, mut marked) = (Instant::now(), 0);
-        while marked < markers || !disruptive && self.received.frames < count {
-            let mut taken = 0;
+        if disruptive {
+            self.receive_until(|soak, _| soak.backend.stats().get("/tap/qdisc/backlog_frames") == 0);
+        } else {
+            self.receive_until(|soak, _| soak.received.frames == count);
+        }
+        let losses = self.backend.stats().losses();
+        if disruptive {
+            // Markers behind the last frames on each pair show that no more of those will come.
+            (0..64).for_each(|marker| self.wire.send_flow(MARKERS + marker, 0..1, len));
+            self.receive_until(|soak, markers| markers + soak.backend.stats().losses() - losses == 64);
+        }
+        let counted = losses - before.losses();
+        (0..count).for_each(|_| self.sent.check(&self.wire.receive()));
+        assert!(self.sent.gaps == 0 && (disruptive || counted == 0), "{fault:?} lost frames");
+        [self.received.frames + count, counted, count - self.received.frames - counted]
+    }
+
+    /// `done` is also told how many markers have come.
+    #[track_caller]
+    fn receive_until(&mut self, done: impl Fn(&Self, u64) -> bool) {
+        let (mut progress, mut markers) = (Instant::now(), 0);
+        while !done(self, markers) {
             for rx in &mut self.guest.rx {
                 while let Some(received) = rx.try_receive() {
                     match frame::flow(received.frame()) {
-                        MARKERS.. => marked += 1,
+                        MARKERS.. => markers += 1,
                         _ => self.received.check(received.frame()),
                     }
-                    taken += 1;
+                    progress = Instant::now();
                 }
             }
-            match taken {
-                0 => thread::yield_now(),
-                _ => progress = Instant::now(),
-            }
-            assert!(
-                progress.elapsed() < PATIENCE,
-                "stalled after {fault:?}: {}",
-                self.backend.stats().0
-            );
+            assert!(progress.elapsed() < PATIENCE, "stalled: {}", self.backend.stats().0);
+            thread::yield_now();
         }
-        assert!(disruptive || self.received.gaps + lost() == 0, "{fault:?} lost frames");
-        (0..count).for_each(|_| self.sent.check(&self.wire.receive()));
-        assert_eq!(self.sent.gaps, 0);
-        let counted = lost();
-        [self.received.frames + count, counted, count - self.received.frames - counted]
     }
 }
 
