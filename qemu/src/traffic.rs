@@ -119,53 +119,69 @@ pub fn prioritise(host: &Host, device: &str) {
     ));
 }
 
-/// The outcome of a flood.
-#[derive(Clone, Debug)]
-pub struct Flood {
-    /// The frames that the host sent.
-    pub sent: u64,
-    /// The frames that the guest's driver took.
-    pub received: u64,
-    /// The round trips of the pings that came back meanwhile, in rising order.
-    pub pings: Vec<Duration>,
-}
-
-/// Floods the guest through `device` from `senders` threads, and pings it `pings` times meanwhile.
-/// The pings have the HTB class 1:10 and the flood 1:20, if there are such classes.
-pub fn flood(
-    host: &Host,
-    vm: &mut Vm,
-    device: &str,
-    senders: u16,
-    pings: u32,
-    duration: Duration,
-) -> Flood {
-    // Without a listener the guest would answer with ICMP. It drops what this one does not read.
-    vm.sh(&format!("pidof nc || {{ nc -u -l -p {} -e sleep 1d > /dev/null 2>&1 & }}", frame::PORT));
-    let before = vm.frames()[0];
-    let (sent, pings) = thread::scope(|scope| {
+/// Floods `device` with the shortest frames, in HTB class 1:20, and returns how many were sent.
+pub fn flood(device: &str, senders: u16, duration: Duration) -> u64 {
+    thread::scope(|scope| {
         let flood = |flow| {
             scope.spawn(move || {
                 Wire::sender(device).in_class(0x20).flood(flow, &[frame::MIN], None, duration)
             })
         };
         let senders: Vec<_> = (1..=senders).map(flood).collect();
-        let pings = if pings > 0 { ping(host, pings, duration) } else { Vec::new() };
-        (senders.into_iter().map(|sender| sender.join().unwrap()).sum(), pings)
-    });
-    let mut after = 0;
-    wait_until("the flood has drained", || std::mem::replace(&mut after, vm.frames()[0]) == after);
-    Flood { sent, received: (after - before).saturating_sub(pings.len() as u64), pings }
+        senders.into_iter().map(|sender| sender.join().unwrap()).sum()
+    })
 }
 
-/// Pings the guest `count` times over most of `duration`, and returns the round trips in order.
-pub fn ping(host: &Host, count: u32, duration: Duration) -> Vec<Duration> {
-    let interval = (duration * 9 / 10 / count).as_secs_f64();
-    let output = host.sh(&format!("ping -n -c {count} -i {interval:.3} -W 1 {GUEST} || true"));
-    let milliseconds = output
-        .lines()
-        .filter_map(|line| line.split_once("time=")?.1.strip_suffix(" ms")?.parse::<f64>().ok());
-    let mut times: Vec<_> = milliseconds.map(|ms| Duration::from_secs_f64(ms / 1e3)).collect();
-    times.sort();
-    times
+/// Runs `traffic`, and also returns how many frames the guest's driver took from it.
+pub fn count<T>(vm: &mut Vm, traffic: impl FnOnce() -> T) -> (T, u64) {
+    // Without a listener the guest would answer with ICMP. It drops what this one does not read.
+    vm.sh("pidof agent || agent deaf");
+    let before = vm.frames()[0];
+    let (result, mut after) = (traffic(), 0);
+    wait_until("the flood has drained", || std::mem::replace(&mut after, vm.frames()[0]) == after);
+    (result, after - before)
+}
+
+/// A flood from one sender, with pings meanwhile.
+#[derive(Clone, Debug)]
+pub struct Trial {
+    /// The frames that the host sent, pings included.
+    pub sent: u64,
+    /// The frames that the guest's driver took.
+    pub received: u64,
+    /// The round trips in milliseconds of the pings that came back, in rising order.
+    pub pings: Vec<f64>,
+}
+
+impl Trial {
+    /// How many pings are sent.
+    pub const PINGS: usize = 100;
+
+    /// Floods the guest through `device`.
+    pub fn run(host: &Host, vm: &mut Vm, device: &str, duration: Duration) -> Self {
+        // The pings begin once the queues have filled, and end before the flood does.
+        let (lead, interval) =
+            (duration.as_secs_f64() / 10.0, duration.as_secs_f64() * 0.7 / Self::PINGS as f64);
+        let ping = format!(
+            "sleep {lead}; ping -n -c {} -i {interval:.3} -W 1 {GUEST} || true",
+            Self::PINGS
+        );
+        let ((sent, output), received) = count(vm, || {
+            thread::scope(|scope| {
+                let pings = scope.spawn(|| host.sh(&ping));
+                (flood(device, 1, duration), pings.join().unwrap())
+            })
+        });
+        let times = output
+            .lines()
+            .filter_map(|line| line.split_once("time=")?.1.strip_suffix(" ms")?.parse().ok());
+        let mut pings: Vec<f64> = times.collect();
+        pings.sort_by(f64::total_cmp);
+        Self { sent: sent + Self::PINGS as u64, received, pings }
+    }
+
+    /// The frames that never reached the guest.
+    pub fn lost(&self) -> u64 {
+        self.sent.saturating_sub(self.received)
+    }
 }

@@ -4,8 +4,8 @@
 //! frame, so completion is inferred. Each buffer that it posts stands for the oldest one that it
 //! was given, and with `EVENT_IDX`, asking for the next interrupt means that it has caught up.
 //!
-//! The limit grows when the guest ran dry while frames were held back, and shrinks by the slack
-//! that was never needed. A driver may wait for more frames before it refills, and say nothing. So
+//! The limit grows when the guest ran dry while frames were held back, and otherwise follows
+//! the least slack, which should cover one wake-up of ours at the guest's rate. A driver may wait for more frames before it refills, and say nothing. So
 //! a hold that sees no completion runs out of patience, and that too grows the limit.
 
 use std::collections::VecDeque;
@@ -118,8 +118,9 @@ impl Limit {
         self.ends.drain(..completed);
 
         if completed > 0 {
+            self.window.iter_mut().for_each(|window| window.completed += completed);
             if self.hold.is_some() || staged > 0 {
-                self.adapt(completed, self.ends.len() + staged, now);
+                self.adapt(self.ends.len() + staged, now);
             }
             if view.caught_up && matches!(self.mode, LimitMode::Fixed(_)) {
                 self.limit = self.floor;
@@ -180,7 +181,7 @@ impl Limit {
         self.window = None;
     }
 
-    fn adapt(&mut self, completed: usize, slack: usize, now: Instant) {
+    fn adapt(&mut self, slack: usize, now: Instant) {
         let gap = now.saturating_duration_since(self.last_completion);
         self.pace = (3 * self.pace + gap.min(MAX_PATIENCE)) / 4;
         if slack == 0 && self.mode == LimitMode::Auto {
@@ -189,14 +190,15 @@ impl Limit {
         let window =
             self.window.get_or_insert(Window { start: now, samples: 0, completed: 0, slack });
         window.samples += 1;
-        window.completed += completed;
         window.slack = window.slack.min(slack);
         let elapsed = now.saturating_duration_since(window.start);
         if elapsed >= WINDOW && window.samples >= WINDOW_SAMPLES {
             let margins = usize::try_from(elapsed.as_micros() / MARGIN.as_micros());
             let needed = window.completed / margins.unwrap_or(usize::MAX) + 1;
-            let excess = window.slack.saturating_sub(needed);
-            self.limit = self.limit.saturating_sub(excess.div_ceil(2)).max(self.floor);
+            let excess = window.slack.saturating_sub(needed).div_ceil(2);
+            let lack =
+                if self.mode == LimitMode::Auto { needed.saturating_sub(window.slack) } else { 0 };
+            self.limit = (self.limit + lack).saturating_sub(excess).clamp(self.floor, self.ceiling);
             self.window = None;
         }
     }

@@ -177,10 +177,16 @@ impl<'io, 'memory> Batch<'io, 'memory> {
     pub fn push(&mut self, parts: impl IntoIterator<Item = VolatileSlice<'memory>>) {
         assert!(self.io.frames.len() < MAX_BATCH.into());
         let start = self.io.buffers.len();
-        self.io.buffers.extend(parts.into_iter().map(|part| libc::iovec {
-            iov_base: part.ptr_guard_mut().as_ptr().cast(),
-            iov_len: part.len(),
-        }));
+        for part in parts {
+            let base = part.ptr_guard_mut().as_ptr().cast();
+            match self.io.buffers[start..].last_mut() {
+                // Guests cut their buffers from larger blocks, and the kernel copies one faster.
+                Some(last) if last.iov_base.wrapping_byte_add(last.iov_len) == base => {
+                    last.iov_len += part.len()
+                }
+                _ => self.io.buffers.push(libc::iovec { iov_base: base, iov_len: part.len() }),
+            }
+        }
         self.io.frames.push(start..self.io.buffers.len());
     }
 

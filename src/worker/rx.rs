@@ -68,12 +68,10 @@ impl<'s> Rx<'s> {
         while (self.readable || self.backlog.len() > 0) && !total.exhausts_budget() {
             let now = Instant::now();
             let delivered = self.stats.queue.frames.get();
-            if let Some(inbox) = &mut inbox {
-                inbox.observe(self.backlog.staged(), now);
-            }
-            let waited = self.backlog.feed(inbox.as_deref_mut(), self.stats, now);
+            let waited = self.feed(inbox.as_deref_mut(), self.backlog.staged(), now);
+            let staged = self.backlog.staged();
             let read = self.intake(tap, inbox.as_deref_mut(), now)?;
-            let fresh = self.backlog.feed(inbox.as_deref_mut(), self.stats, now);
+            let fresh = self.feed(inbox.as_deref_mut(), staged, now);
             if let Some(inbox) = &mut inbox {
                 inbox.ring().publish();
             }
@@ -94,6 +92,14 @@ impl<'s> Rx<'s> {
             total += if read.frames > 0 { read } else { fresh };
         }
         Ok(total.into())
+    }
+
+    /// `staged` frames have been waiting for the guest's buffers.
+    fn feed(&mut self, mut inbox: Option<&mut Inbox<'_>>, staged: usize, now: Instant) -> Work {
+        if let Some(inbox) = &mut inbox {
+            inbox.observe(staged, now);
+        }
+        self.backlog.feed(inbox, self.stats, now)
     }
 
     fn intake(

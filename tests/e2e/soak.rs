@@ -121,7 +121,9 @@ impl Soak<'_> {
 
         let disruptive = fault.is_some_and(|fault| self.inject(fault));
         if disruptive {
-            self.receive_until(|soak, _| soak.backend.stats().get("/tap/qdisc/backlog_frames") == 0);
+            self.receive_until(|soak, _| {
+                soak.backend.stats().get("/tap/qdisc/backlog_frames") == 0
+            });
         } else {
             self.receive_until(|soak, _| soak.received.frames == count);
         }
@@ -129,7 +131,9 @@ impl Soak<'_> {
         if disruptive {
             // Markers behind the last frames on each pair show that no more of those will come.
             (0..64).for_each(|marker| self.wire.send_flow(MARKERS + marker, 0..1, len));
-            self.receive_until(|soak, markers| markers + soak.backend.stats().losses() - losses == 64);
+            self.receive_until(|soak, markers| {
+                markers + soak.backend.stats().losses() - losses == 64
+            });
         }
         let counted = losses - before.losses();
         (0..count).for_each(|_| self.sent.check(&self.wire.receive()));

@@ -3,6 +3,7 @@
 //! ```text
 //! agent echo    checks the stream of each TCP connection, and sends it back
 //! agent sink    counts test frames, and reports and resets the counts for each TCP connection
+//! agent deaf    listens for test frames and reads none
 //! ```
 
 use std::collections::BTreeMap;
@@ -19,7 +20,8 @@ fn main() {
     let serve = match args.get(1).map(String::as_str) {
         Some("echo") => echo,
         Some("sink") => sink,
-        _ => panic!("usage: agent echo|sink"),
+        Some("deaf") => deaf,
+        _ => panic!("usage: agent echo|sink|deaf"),
     };
     if args.len() > 2 {
         return serve();
@@ -45,6 +47,11 @@ fn echo() {
             stream::check(&connection, |block| (&connection).write_all(block).unwrap())
         });
     }
+}
+
+fn deaf() {
+    let _socket = UdpSocket::bind(("0.0.0.0", rig::frame::PORT)).unwrap();
+    listen(REPORT_PORT).incoming().for_each(drop);
 }
 
 /// It reads only when asked, from a buffer that holds a whole flood. So the guest's pace is that of

@@ -1,0 +1,74 @@
+//! Loops that only read or write a TAP: what the backend is measured against.
+#![allow(unsafe_code)]
+
+use std::fs::File;
+use std::io::{Read, Write};
+use std::os::fd::AsRawFd;
+
+use io_uring::{IoUring, opcode, types};
+use rig::frame;
+
+const BATCH: usize = 64;
+const SLOT: usize = 65_600;
+const HEADER: usize = 12;
+
+#[derive(Clone, Copy)]
+pub enum Reference {
+    /// A system call for each frame, always with the same buffer.
+    Bare,
+    /// Likewise, with 256 buffers in turn, as a guest has.
+    ManyBuffers,
+    /// 64 requests for each system call: the least that a backend with io_uring can take.
+    Uring,
+}
+
+impl Reference {
+    /// Returns a loop that moves a given number of frames, which must be a multiple of 64.
+    pub fn prepare(self, mut tap: &File, rx: bool, len: usize) -> impl FnMut(usize) {
+        let mut slot = [vec![0; HEADER], frame::build(1, 0, len)].concat();
+        slot.resize(SLOT, 0);
+        let mut slots = vec![slot; [1, 256, BATCH][self as usize]];
+        let (expected, offered) = (HEADER + len, if rx { SLOT } else { HEADER + len });
+        let mut uring = matches!(self, Self::Uring).then(|| {
+            let uring: IoUring =
+                IoUring::builder().setup_single_issuer().setup_defer_taskrun().build(64).unwrap();
+            uring.submitter().register_files(&[tap.as_raw_fd()]).unwrap();
+            uring
+        });
+        move |frames| match &mut uring {
+            Some(uring) => {
+                (0..frames / BATCH).for_each(|_| batch(uring, &mut slots, rx, offered, expected))
+            }
+            None => {
+                for index in (0..slots.len()).cycle().take(frames) {
+                    let buffer = &mut slots[index][..offered];
+                    assert_eq!(
+                        if rx { tap.read(buffer) } else { tap.write(buffer) }.unwrap(),
+                        expected
+                    );
+                }
+            }
+        }
+    }
+}
+
+fn batch(uring: &mut IoUring, slots: &mut [Vec<u8>], rx: bool, offered: usize, expected: usize) {
+    let (file, len) = (types::Fixed(0), offered.try_into().unwrap());
+    for slot in slots {
+        let entry = match rx {
+            true => {
+                opcode::Read::new(file, slot.as_mut_ptr(), len).rw_flags(libc::RWF_NOWAIT).build()
+            }
+            false => {
+                opcode::Write::new(file, slot.as_ptr(), len).rw_flags(libc::RWF_NOWAIT).build()
+            }
+        };
+        // SAFETY: the slot has `len` bytes, and all requests complete before this function returns.
+        unsafe { uring.submission().push(&entry) }.unwrap();
+    }
+    uring.submit_and_wait(BATCH).unwrap();
+    assert_eq!(
+        uring.completion().filter(|entry| usize::try_from(entry.result()) == Ok(expected)).count(),
+        BATCH
+    );
+}

@@ -1,0 +1,147 @@
+//! The samples of a run, and their tables.
+
+use serde_json::{Value, json};
+
+/// The samples of one measurement. None means that it is not available on this machine.
+pub struct Row {
+    pub scenario: String,
+    pub case: String,
+    pub contestant: String,
+    pub metric: String,
+    pub samples: Vec<f64>,
+}
+
+#[derive(Default)]
+pub struct Results(pub Vec<Row>);
+
+/// The value below which `percent` of the samples lie.
+pub fn percentile(samples: &[f64], percent: usize) -> f64 {
+    let mut sorted = samples.to_vec();
+    sorted.sort_by(f64::total_cmp);
+    sorted.get(sorted.len() * percent / 100).or(sorted.last()).copied().unwrap_or(f64::NAN)
+}
+
+pub fn median(samples: &[f64]) -> f64 {
+    percentile(samples, 50)
+}
+
+/// Three significant digits, or a whole number.
+pub fn figure(value: f64) -> String {
+    let decimals =
+        [100.0, 10.0, 1.0].iter().filter(|bound| value != 0.0 && value.abs() < **bound).count();
+    format!("{value:.decimals$}")
+}
+
+/// The median, with the least and the greatest sample.
+pub fn summary(samples: &[f64]) -> String {
+    let [least, median, most] = [0, 50, 100].map(|percent| figure(percentile(samples, percent)));
+    match samples {
+        [] => "not available".into(),
+        _ if least == most => median,
+        _ => format!("{median} ({least}-{most})"),
+    }
+}
+
+fn distinct<T: PartialEq>(items: impl Iterator<Item = T>) -> Vec<T> {
+    items.fold(Vec::new(), |mut seen, item| {
+        seen.extend((!seen.contains(&item)).then_some(item));
+        seen
+    })
+}
+
+impl Results {
+    fn position(&self, key: [&str; 4]) -> Option<usize> {
+        self.0
+            .iter()
+            .position(|row| [&row.scenario, &row.case, &row.contestant, &row.metric] == key)
+    }
+
+    pub fn row(
+        &mut self,
+        scenario: &str,
+        case: &str,
+        contestant: &str,
+        metric: &str,
+    ) -> &mut Vec<f64> {
+        let key = [scenario, case, contestant, metric];
+        let index = self.position(key).unwrap_or_else(|| {
+            let [scenario, case, contestant, metric] = key.map(String::from);
+            self.0.push(Row { scenario, case, contestant, metric, samples: Vec::new() });
+            self.0.len() - 1
+        });
+        &mut self.0[index].samples
+    }
+
+    /// By scenario, case, contestant and metric.
+    pub fn samples(&self, key: [&str; 4]) -> &[f64] {
+        self.position(key).map_or(&[], |index| &self.0[index].samples)
+    }
+
+    /// The ratio in each repeat.
+    pub fn ratios(&self, above: [&str; 4], below: [&str; 4]) -> Vec<f64> {
+        self.samples(above)
+            .iter()
+            .zip(self.samples(below))
+            .map(|(above, below)| above / below)
+            .collect()
+    }
+
+    /// A Markdown table for each scenario.
+    pub fn tables(&self) -> String {
+        let mut text = String::new();
+        for scenario in distinct(self.0.iter().map(|row| &row.scenario)) {
+            let rows = || self.0.iter().filter(|row| row.scenario == *scenario);
+            let metrics = distinct(rows().map(|row| row.metric.as_str()));
+            let mut lines = vec![
+                [&["case", "contestant"], &metrics[..]]
+                    .concat()
+                    .into_iter()
+                    .map(String::from)
+                    .collect(),
+            ];
+            for case in distinct(rows().map(|row| &row.case)) {
+                for contestant in
+                    distinct(rows().filter(|row| row.case == *case).map(|row| &row.contestant))
+                {
+                    let cell = |metric: &&str| {
+                        self.position([scenario, case, contestant, metric])
+                            .map(|index| summary(&self.0[index].samples))
+                    };
+                    let cells = metrics.iter().map(|metric| cell(metric).unwrap_or_default());
+                    lines.push(
+                        [case.clone(), contestant.clone()].into_iter().chain(cells).collect(),
+                    );
+                }
+            }
+            text += &markdown(scenario, &lines);
+        }
+        text
+    }
+
+    pub fn json(&self) -> Value {
+        let row = |row: &Row| {
+            json!({
+                "scenario": row.scenario, "case": row.case, "contestant": row.contestant, "metric": row.metric,
+                "median": median(&row.samples), "samples": row.samples,
+            })
+        };
+        self.0.iter().map(row).collect()
+    }
+}
+
+/// A table whose first line is its heading.
+pub fn markdown(title: &str, lines: &[Vec<String>]) -> String {
+    let widths: Vec<_> = (0..lines[0].len())
+        .filter_map(|column| lines.iter().map(|line| line[column].len()).max())
+        .collect();
+    let rule = widths.iter().map(|width| "-".repeat(*width)).collect();
+    let line = |cells: &Vec<String>| {
+        let cells: Vec<_> =
+            cells.iter().zip(&widths).map(|(cell, width)| format!("{cell:width$}")).collect();
+        format!("| {} |\n", cells.join(" | "))
+    };
+    format!(
+        "## {title}\n\n{}\n",
+        [&lines[0], &rule].into_iter().chain(&lines[1..]).map(line).collect::<String>()
+    )
+}

@@ -1,0 +1,105 @@
+//! The ratios that the project is judged by.
+
+use crate::results::{Results, markdown, median, summary};
+use crate::{cost, delay, flood, overhead, tcp};
+
+#[derive(Clone, Copy)]
+enum Bound {
+    AtMost(f64),
+    AtLeast(f64),
+}
+
+use Bound::*;
+
+struct Table<'a> {
+    results: &'a Results,
+    lines: Vec<Vec<String>>,
+}
+
+impl Table<'_> {
+    fn line(&mut self, label: String, samples: &[f64], bound: Bound) {
+        let (target, met) = match bound {
+            AtMost(most) => (format!("{most} or less"), median(samples) <= most),
+            AtLeast(least) => (format!("{least} or more"), median(samples) >= least),
+        };
+        if !samples.is_empty() {
+            self.lines.push(vec![
+                label,
+                summary(samples),
+                target,
+                if met { "met" } else { "MISSED" }.into(),
+            ]);
+        }
+    }
+
+    fn ratio(
+        &mut self,
+        [scenario, case, metric]: [&str; 3],
+        above: &str,
+        below: &str,
+        bound: Bound,
+    ) {
+        let ratios =
+            self.results.ratios([scenario, case, above, metric], [scenario, case, below, metric]);
+        self.line(format!("{case}, {metric}: {above} / {below}"), &ratios, bound);
+    }
+
+    fn value(&mut self, [scenario, case, metric]: [&str; 3], contestant: &str, bound: Bound) {
+        self.line(
+            format!("{case}, {metric}: {contestant}"),
+            self.results.samples([scenario, case, contestant, metric]),
+            bound,
+        );
+    }
+}
+
+pub fn table(results: &Results) -> String {
+    let mut table = Table {
+        results,
+        lines: vec![["measure", "measured", "target", ""].map(String::from).to_vec()],
+    };
+    for (case, most) in [
+        ("RX 60", 1.0),
+        ("RX 1514", 1.0),
+        ("RX 65000", 1.1),
+        ("TX 60", 0.85),
+        ("TX 1514", 0.85),
+        ("TX 65000", 0.85),
+    ] {
+        table.ratio(["cost", case, cost::TIME], "backend", cost::BARE, AtMost(most));
+    }
+    table.ratio(["cost", "RX 60", cost::TIME], "rx-limit off", "backend", AtLeast(0.95));
+    for case in [
+        "software guest, 1 sender",
+        "software guest, 2 senders",
+        "real guest, 1 sender",
+        "real guest, 2 senders",
+    ] {
+        table.ratio(["flood", case, flood::RECEIVED], "backend", "backend, off", AtLeast(0.95));
+        if case.ends_with("1 sender") {
+            table.value(["flood", case, flood::LOST], "backend", AtMost(0.0));
+            table.ratio(["flood", case, flood::RECEIVED], "backend", "rx-limit off", AtLeast(0.95));
+        }
+    }
+    for case in ["in, 1 stream", "in, 8 streams", "out, 1 stream", "out, 8 streams"] {
+        table.ratio(["tcp", case, tcp::RATE], "backend", "QEMU tap", AtLeast(1.0));
+    }
+    table.ratio(["tcp", "in, 8 streams", tcp::RATE], "backend", "backend, off", AtLeast(0.95));
+    table.ratio(["tcp", "in, 8 streams", tcp::RATE], "pinned", "pinned, off", AtLeast(0.95));
+    table.ratio(["overhead", "idle", overhead::ROUND_TRIP], "backend", "io plain", AtMost(1.1));
+    for contestant in ["backend", "aqm"] {
+        table.value(["overhead", "32 busy pairs", overhead::MEMORY], contestant, AtMost(8.0));
+    }
+
+    let paced = |metric| ["delay", delay::PACED, metric];
+    for (contestant, least) in [("backend", 10.0), ("txqueuelen 16", 18.0)] {
+        table.ratio(paced(delay::MEDIAN), "stock", contestant, AtLeast(least));
+        table.ratio(paced(delay::RATE), contestant, "stock", AtLeast(0.95));
+        table.value(paced(delay::LOST), contestant, AtMost(0.0));
+        table.value(paced(delay::PROBES), contestant, AtLeast(100.0));
+    }
+    table.ratio(paced(delay::MEDIAN), "stock", "aqm", AtLeast(10.0));
+    table.value(paced(delay::PROBES), "aqm", AtLeast(99.0));
+    table.ratio(paced(delay::MEDIAN), "mixed sizes", "backend", AtMost(1.2));
+    if table.lines.len() > 1 { markdown("targets", &table.lines) } else { String::new() }
+}
