@@ -14,6 +14,8 @@ compile_error!("vhost-user-tap needs 64-bit little-endian Linux");
 mod cli;
 mod daemon;
 mod flow;
+#[cfg(any(test, fuzzing))]
+pub mod fuzzing;
 mod ring;
 mod stats;
 mod sys;

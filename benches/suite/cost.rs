@@ -191,12 +191,14 @@ pub fn measure(run: &mut Run<'_>) {
             .as_ref()
             .map(|command| ("peer", Contestant::Peer(format!("exec {command}")))),
     );
-    for repeat in run.repeats(7) {
+    for repeat in run.repeats(9) {
         for (rx, len) in [true, false].into_iter().flat_map(|rx| LENS.map(|len| (rx, len))) {
             let case = format!("{} {len}", if rx { "RX" } else { "TX" });
             for (name, contestant) in &contestants {
-                let pointless = !rx && matches!(*name, "rx-limit off" | "aqm")
-                    || *name == "testpmd" && repeat >= 3;
+                // Those that no target depends on have fewer repeats, and some differ only in RX.
+                let minor = !matches!(*name, BARE | "backend" | "rx-limit off" | "peer");
+                let pointless =
+                    !rx && matches!(*name, "rx-limit off" | "aqm") || minor && repeat >= 3;
                 if run.wants(&case, name) && !pointless {
                     let Timing(frames, time, lost) =
                         isolated(|host| contestant.time(host, rx, len));

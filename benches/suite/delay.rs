@@ -32,7 +32,7 @@ const VARIANTS: [(&str, &str); 4] = [
     ("mixed sizes", ""),
     ("rx-limit off", "--rx-limit off"),
     ("rx-limit 8", "--rx-limit 8"),
-    ("long ring", "--txqueuelen 1000"),
+    ("txqueuelen 1000", "--txqueuelen 1000"),
 ];
 
 fn delays(milliseconds: &[f64], probes: usize) -> [(&'static str, f64); 3] {

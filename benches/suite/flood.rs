@@ -11,7 +11,7 @@ use crate::{Run, isolated, pktgen};
 
 pub const RECEIVED: &str = "k received/s";
 pub const LOST: &str = "lost/s";
-const DURATION: Duration = Duration::from_secs(1);
+const DURATION: Duration = Duration::from_millis(700);
 
 const MOVERS: [(&str, Mover); 7] = [
     ("backend", Mover::Backend("")),
@@ -21,6 +21,12 @@ const MOVERS: [(&str, Mover); 7] = [
     ("QEMU tap, off", Mover::QemuTap(false)),
     ("vhost-net", Mover::VhostNet(true)),
     ("vhost-net, off", Mover::VhostNet(false)),
+];
+
+/// Other rings than the default.
+const RINGS: [(&str, Mover); 2] = [
+    ("txqueuelen 16", Mover::Backend("--txqueuelen 16")),
+    ("txqueuelen 1000", Mover::Backend("--txqueuelen 1000")),
 ];
 
 /// Returns the frames sent, and the time taken.
@@ -56,7 +62,7 @@ fn case(guest: &str, senders: u16) -> String {
 pub fn measure(run: &mut Run<'_>) {
     for (_, senders) in run.repeats(5).flat_map(|repeat| [(repeat, 1), (repeat, 2)]) {
         let case = case("software", senders);
-        for (name, mover) in MOVERS {
+        for (name, mover) in MOVERS.into_iter().chain(RINGS.into_iter().filter(|_| senders == 1)) {
             if let (Mover::Backend(options), true) = (mover, run.wants(&case, name)) {
                 run.record(&case, name, &isolated(|host| software(host, options, senders)));
             }

@@ -35,6 +35,8 @@ fn idle(host: &Host, options: &str) -> Metrics {
 
 /// The system calls that `process` makes during `work`, if perf can count them.
 fn system_calls(host: &Host, process: &Process, work: impl FnOnce()) -> Option<f64> {
+    // The namespace's own sysfs hides the one that was there.
+    host.sh("mount -t tracefs none /sys/kernel/tracing || true");
     let mut command = Command::new("perf");
     command.args([
         "stat",
@@ -124,7 +126,17 @@ pub fn measure(run: &mut Run<'_>) {
         }
     };
     each(7, "idle", &[backend, plain, ("busy-poll 1ms", "--busy-poll 1ms")], &idle);
-    each(3, "RX flood", &[backend, plain], &|host, options| busy(host, options, "rx"));
+    each(
+        3,
+        "RX flood",
+        &[
+            backend,
+            plain,
+            ("txqueuelen 16", "--txqueuelen 16"),
+            ("txqueuelen 1000", "--txqueuelen 1000"),
+        ],
+        &|host, options| busy(host, options, "rx"),
+    );
     each(3, "TX flood", &[backend, plain], &|host, options| busy(host, options, "tx"));
     for pairs in [1, 4, 32] {
         let case = format!("{pairs} busy pair{}", if pairs == 1 { "" } else { "s" });

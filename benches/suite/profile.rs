@@ -2,42 +2,86 @@
 
 use std::collections::BTreeMap;
 use std::fs::File;
+use std::io::{PipeReader, PipeWriter};
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use inferno::collapse::Collapse;
 use inferno::collapse::perf::{Folder, Options};
-use nix::sys::signal::SIGINT;
-use rig::Process;
+use rig::{Backend, Process};
 
 const WORKER: &str = "vut-pair-";
 /// How inferno marks the kernel's functions.
 const KERNEL: &str = "_[k]";
 
+const GROUP: &str = "sdt_vhost_user_tap";
+const PROBES: [&str; 4] = ["rx_batch", "tx_batch", "stop", "wake"];
+
+fn perf_probe(args: &[&str]) -> bool {
+    Command::new("perf")
+        .arg("probe")
+        .args(args)
+        .output()
+        .is_ok_and(|output| output.status.success())
+}
+
+/// Returns once perf watches all CPUs, which is when it starts its command. It ends with `input`.
+fn start_perf(args: &[&str], input: &PipeReader, log: PathBuf) -> Process {
+    let mut command = Command::new("perf");
+    command.args(args).args(["--all-cpus", "--", "sh", "-c", "echo started; exec cat"]);
+    let perf = Process::spawn(command.stdin(input.try_clone().unwrap()), log);
+    perf.expect_log("started");
+    perf
+}
+
 pub struct Recording {
     perf: Process,
+    /// Counts the static probes, where the kernel has uprobes.
+    probes: Option<Process>,
+    running: PipeWriter,
     directory: PathBuf,
 }
 
 impl Recording {
     pub fn start(directory: &Path) -> Self {
-        let mut command = Command::new("perf");
-        command
-            .args(["record", "--all-cpus", "-g", "--freq", "9973", "--output"])
-            .arg(directory.join("perf.data"));
-        // perf starts its command once it records.
-        let perf = Process::spawn(
-            command.args(["--", "sh", "-c", "echo recording; exec sleep 1h"]),
-            directory.join("perf.log"),
+        let (input, running) = std::io::pipe().unwrap();
+        let data = directory.join("perf.data");
+        let perf = start_perf(
+            &["record", "-g", "--freq", "9973", "--output", data.to_str().unwrap()],
+            &input,
+            directory.join("record.log"),
         );
-        perf.expect_log("recording");
-        Self { perf, directory: directory.into() }
+        let program = Backend::command().get_program().to_str().unwrap().to_owned();
+        // An interrupted run leaves its probes behind.
+        perf_probe(&["--del", &format!("{GROUP}:*")]);
+        let added = PROBES
+            .iter()
+            .all(|probe| perf_probe(&["--exec", &program, "--add", &format!("%{GROUP}:{probe}")]));
+        let probes = added.then(|| {
+            start_perf(
+                &["stat", "--event", &format!("{GROUP}:*")],
+                &input,
+                directory.join("probes.log"),
+            )
+        });
+        Self { perf, probes, running, directory: directory.into() }
     }
 
     /// Writes the flame graph, and prints where the workers' time went.
     pub fn finish(mut self) {
-        self.perf.signal(SIGINT);
-        self.perf.wait();
+        drop(self.running);
+        for perf in self.probes.iter_mut().chain([&mut self.perf]) {
+            perf.wait();
+        }
+        perf_probe(&["--del", &format!("{GROUP}:*")]);
+        match &self.probes {
+            Some(probes) => probes
+                .log()
+                .lines()
+                .filter(|line| line.contains(GROUP))
+                .for_each(|line| println!("{}", line.trim_end())),
+            None => println!("perf cannot add the static probes on this kernel."),
+        }
         let workers: Vec<_> = (0..128).map(|pair| format!("{WORKER}{pair}")).collect();
         let mut script = Command::new("perf");
         script

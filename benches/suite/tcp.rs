@@ -29,12 +29,12 @@ pub fn measure(run: &mut Run<'_>) {
         .collect();
     isolated(|host| {
         let mut contestants = run.boot(host, &cases, RATE, &MOVERS);
-        for (case, ((_, flag), streams)) in run.repeats(3).flat_map(|_| cases.iter().zip(&runs)) {
+        for (case, ((_, flag), streams)) in run.repeats(5).flat_map(|_| cases.iter().zip(&runs)) {
             for contestant in &mut contestants {
                 if run.wants(case, contestant.name) {
                     let output = contestant.turn(host, |vm, _| {
                         vm.sh("until netstat -ltn | grep -q :5201 && ! netstat -tn | grep -q ESTABLISHED; do sleep 0.1; done");
-                        host.sh(&format!("iperf3 --json --client {GUEST} --time 2 --parallel {streams} {flag}"))
+                        host.sh(&format!("iperf3 --json --client {GUEST} --time 1 --parallel {streams} {flag}"))
                     });
                     let end = &serde_json::from_str::<Value>(&output).unwrap()["end"];
                     let rate =

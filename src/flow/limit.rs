@@ -15,10 +15,12 @@ use std::time::{Duration, Instant};
 const START: usize = 64;
 const MIN: usize = 4;
 /// The work that the guest should have left when it is refilled: about one wake-up of ours.
-const MARGIN: Duration = Duration::from_micros(200);
+const MARGIN: Duration = Duration::from_micros(400);
 /// Slack counts only if it lasted this long, and over this many completions.
 const WINDOW: Duration = Duration::from_millis(10);
 const WINDOW_SAMPLES: u32 = 4;
+/// After growing, the limit does not shrink for this long: what starved the guest tends to recur.
+const CAUTION: Duration = Duration::from_millis(100);
 const MIN_PATIENCE: Duration = Duration::from_millis(2);
 const MAX_PATIENCE: Duration = Duration::from_millis(100);
 /// A fixed limit may be too small to cause a refill, so it looks this often for catching up.
@@ -69,6 +71,7 @@ pub struct Limit {
     /// The usual time between completions under congestion.
     pace: Duration,
     window: Option<Window>,
+    cautious_until: Instant,
 }
 
 impl Limit {
@@ -92,6 +95,7 @@ impl Limit {
             last_completion: now,
             pace: Duration::ZERO,
             window: None,
+            cautious_until: now,
         }
     }
 
@@ -130,7 +134,7 @@ impl Limit {
         } else if staged == 0 && self.hold.is_some_and(|since| now >= since + self.patience()) {
             // Grow from what is in flight, so that at least one more frame passes.
             self.limit = self.limit.max(self.ends.len());
-            self.grow();
+            self.grow(now);
             if self.ends.len() >= self.limit {
                 self.ends.clear();
             }
@@ -176,7 +180,8 @@ impl Limit {
         (4 * self.pace).clamp(MIN_PATIENCE, MAX_PATIENCE)
     }
 
-    fn grow(&mut self) {
+    fn grow(&mut self, now: Instant) {
+        self.cautious_until = now + CAUTION;
         self.limit = (self.limit + self.limit.div_ceil(2)).min(self.ceiling);
         self.window = None;
     }
@@ -185,7 +190,7 @@ impl Limit {
         let gap = now.saturating_duration_since(self.last_completion);
         self.pace = (3 * self.pace + gap.min(MAX_PATIENCE)) / 4;
         if slack == 0 && self.mode == LimitMode::Auto {
-            return self.grow();
+            return self.grow(now);
         }
         let window =
             self.window.get_or_insert(Window { start: now, samples: 0, completed: 0, slack });
@@ -195,7 +200,11 @@ impl Limit {
         if elapsed >= WINDOW && window.samples >= WINDOW_SAMPLES {
             let margins = usize::try_from(elapsed.as_micros() / MARGIN.as_micros());
             let needed = window.completed / margins.unwrap_or(usize::MAX) + 1;
-            let excess = window.slack.saturating_sub(needed).div_ceil(2);
+            let excess = if now < self.cautious_until {
+                0
+            } else {
+                window.slack.saturating_sub(needed).div_ceil(2)
+            };
             let lack =
                 if self.mode == LimitMode::Auto { needed.saturating_sub(window.slack) } else { 0 };
             self.limit = (self.limit + lack).saturating_sub(excess).clamp(self.floor, self.ceiling);

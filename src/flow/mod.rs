@@ -3,6 +3,8 @@
 mod classify;
 mod codel;
 mod fq_codel;
+#[cfg(any(test, fuzzing))]
+pub mod fuzz;
 mod gate;
 mod limit;
 mod pool;

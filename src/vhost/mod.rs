@@ -5,6 +5,8 @@ mod connection;
 mod device;
 mod error;
 mod features;
+#[cfg(any(test, fuzzing))]
+pub mod fuzz;
 mod handler;
 mod memory;
 mod message;

@@ -6,6 +6,8 @@
 mod backlog;
 mod budget;
 mod event_loop;
+#[cfg(any(test, fuzzing))]
+pub mod fuzz;
 mod handle;
 mod inbox;
 mod plan;

@@ -105,7 +105,7 @@ fn settles_just_above_the_refill_threshold_at_full_rate() {
     let mut simulation = Simulation::new(LimitMode::Auto, LINUX);
     simulation.run(20_000);
     assert_eq!(simulation.run(20_000), 20_000);
-    assert!((34..=48).contains(&simulation.limit.limit), "{}", simulation.limit.limit);
+    assert!((34..=58).contains(&simulation.limit.limit), "{}", simulation.limit.limit);
 }
 
 #[test]
@@ -115,7 +115,7 @@ fn grows_for_a_starved_guest_and_shrinks_again() {
     assert!(simulation.limit.limit > 150);
     simulation.driver.refill_at = 8;
     simulation.run(20_000);
-    assert!(simulation.limit.limit < 32, "{}", simulation.limit.limit);
+    assert!(simulation.limit.limit < 40, "{}", simulation.limit.limit);
 }
 
 #[test]

@@ -1,0 +1,31 @@
+//! The fuzz target for flow classification and the fair queue.
+
+use std::time::{Duration, Instant};
+
+use super::classify::mark_congestion;
+use super::{Classifier, FqCodel};
+use crate::fuzzing::Input;
+
+/// Classifies, marks and queues the frames in `input`.
+pub fn flows(input: &[u8]) {
+    let (mut input, classifier) = (Input(input), Classifier::default());
+    let (mut queue, mut now, mut waiting) = (FqCodel::new(0), Instant::now(), 0);
+    let mut buffer = [0; 256];
+    while !input.is_empty() {
+        let (len, step) = (input.byte(), input.byte());
+        let frame = input.bytes(len.into());
+        let (flow, mut marked) = (classifier.flow(frame), frame.to_vec());
+        let changes = if mark_congestion(&mut marked) { 3 } else { 0 };
+        assert!(frame.iter().zip(&marked).filter(|(old, new)| old != new).count() <= changes);
+        assert_eq!(classifier.flow(&marked), flow);
+
+        for _ in 0..step % 4 {
+            queue.enqueue(flow, frame, now);
+            waiting += 1;
+        }
+        now += Duration::from_millis(step.into());
+        waiting -= usize::from(queue.dequeue(&mut buffer, now).is_some());
+        waiting -= queue.take_losses().delayed;
+        assert_eq!(queue.len(), waiting);
+    }
+}

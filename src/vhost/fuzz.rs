@@ -1,0 +1,82 @@
+//! The fuzz target for a connection's messages.
+
+use std::fs::File;
+use std::io::Read;
+use std::net::Shutdown;
+use std::os::fd::{AsRawFd, OwnedFd};
+use std::os::unix::net::UnixStream;
+
+use nix::sys::eventfd::EventFd;
+use nix::sys::memfd::{MFdFlags, memfd_create};
+use vmm_sys_util::sock_ctrl_msg::ScmSocket;
+
+use super::connection::Effects;
+use super::message::Scope;
+use super::session::Session;
+use super::{Connection, Fatal, Progress};
+use crate::fuzzing::Input;
+use crate::tap::Offloads;
+
+const PAIRS: usize = 2;
+const MEMORY: u64 = 1 << 16;
+
+/// Stands in for the TAP and the workers.
+struct NoDevice;
+
+impl Effects for NoDevice {
+    fn pause(&mut self, _: Scope) -> Result<(), Fatal> {
+        Ok(())
+    }
+
+    fn follow(&mut self, session: &Session) -> Result<(), Fatal> {
+        (0..PAIRS).for_each(|pair| drop(session.plan(pair)));
+        Ok(())
+    }
+
+    fn announce(&mut self, frame: &[u8]) {
+        assert_eq!(frame.len(), 60);
+    }
+
+    fn check_mtu(&mut self, _: u16) {}
+}
+
+/// Sends the messages that `input` describes. No call may block, and the connection must end.
+pub fn messages(input: &[u8]) {
+    let mut input = Input(input);
+    let (mut ours, theirs) = UnixStream::pair().unwrap();
+    ours.set_nonblocking(true).unwrap();
+    let mut connection = Connection::new(theirs, Session::new(PAIRS, Offloads::all())).unwrap();
+    let memory = File::from(memfd_create("fuzz", MFdFlags::MFD_CLOEXEC).unwrap());
+    memory.set_len(MEMORY).unwrap();
+    let event = OwnedFd::from(EventFd::new().unwrap());
+
+    let mut sent = 0;
+    while !input.is_empty() {
+        let (code, shape) = (input.byte() % 48, input.byte());
+        let mut bytes = vec![0; 12];
+        (0..shape % 8).for_each(|_| bytes.extend(input.number().to_ne_bytes()));
+        let flags = 1 | u32::from(shape & 8);
+        let header = [code.into(), flags, 8 * u32::from(shape % 8)].map(u32::to_ne_bytes);
+        bytes[..12].copy_from_slice(header.as_flattened());
+        if shape & 0x80 != 0 {
+            let len = input.byte();
+            bytes = input.bytes(usize::from(len % 32)).to_vec();
+        }
+        let fd = if shape & 0x40 == 0 { memory.as_raw_fd() } else { event.as_raw_fd() };
+        let Ok(len) = ours.send_with_fds(&[&bytes[..]], &vec![fd; usize::from(shape >> 4 & 3)])
+        else {
+            break;
+        };
+        sent += len;
+        if matches!(
+            connection.serve(&mut NoDevice).unwrap(),
+            Progress::Broken(_) | Progress::Closed
+        ) {
+            return;
+        }
+        let _ = ours.read(&mut [0; 256]);
+    }
+    ours.shutdown(Shutdown::Both).unwrap();
+    let mut outcomes = (0..=sent / 12 + 1).map(|_| connection.serve(&mut NoDevice).unwrap());
+    assert!(outcomes.any(|progress| matches!(progress, Progress::Broken(_) | Progress::Closed)));
+}
