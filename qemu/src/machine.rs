@@ -103,7 +103,13 @@ impl Config {
         )
     }
 
-    fn initramfs(&self, path: &Path) {
+    /// The kernel's image.
+    pub fn kernel_path(&self) -> PathBuf {
+        project(&format!("target/rig/linux-{}/vmlinuz", self.kernel))
+    }
+
+    /// Writes the guest's initramfs to `path`.
+    pub fn write_initramfs(&self, path: &Path) {
         let mut parts = vec![
             project("target/rig/base.cpio"),
             project(&format!("target/rig/linux-{}/modules.cpio", self.kernel)),
@@ -160,7 +166,7 @@ impl Vm {
         let number = COUNT.fetch_add(1, Ordering::Relaxed);
         let [initramfs, monitor, shell, log] =
             ["cpio", "qmp", "shell", "log"].map(|kind| host.path(&format!("vm{number}.{kind}")));
-        config.initramfs(&initramfs);
+        config.write_initramfs(&initramfs);
 
         let size = Config::MEMORY_MIB;
         let mut command = config.qemu.command();
@@ -169,7 +175,7 @@ impl Vm {
             .args(["-machine", "pc,memory-backend=memory", "-m", &format!("{size}M,slots=4,maxmem=2G")])
             .args(["-object", &format!("memory-backend-memfd,id=memory,size={size}M,{}", config.memory)])
             .arg("-kernel")
-            .arg(project(&format!("target/rig/linux-{}/vmlinuz", config.kernel)))
+            .arg(config.kernel_path())
             .arg("-initrd")
             .arg(initramfs)
             .args(["-append", "console=ttyS0 quiet rdinit=/opt/init no_timer_check mitigations=off memhp_default_state=online"])
