@@ -1,7 +1,6 @@
 <!--
   A libvirt domain on the backend. For a domain of your own, copy <memoryBacking> and <interface>.
-
-    sudo systemctl enable vhost-user-tap@tap0.socket && sudo systemctl start vhost-user-tap@tap0.socket
+  The socket is that of the systemd unit vhost-user-tap@tap0.socket.
 -->
 <domain type='kvm'>
   <name>vhost-user-tap-example</name>

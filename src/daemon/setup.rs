@@ -68,7 +68,7 @@ fn take_signals() -> io::Result<SignalFd> {
     Ok(SignalFd::with_flags(&signals, SfdFlags::SFD_CLOEXEC)?)
 }
 
-/// A pair takes eleven descriptors and a memory region one, so the usual 1024 can be too few.
+/// A pair takes about eleven descriptors and a memory region one, so the usual 1024 can be too few.
 fn raise_descriptor_limit() {
     if let Ok((_, hard)) = getrlimit(Resource::RLIMIT_NOFILE) {
         // If this fails, running out of descriptors is reported when it happens.

@@ -167,11 +167,8 @@ impl FqCodel {
 
     fn drop_from_fattest(&mut self) {
         let listed = self.new_flows.iter().chain(&self.old_flows).copied();
-        let Some(index) = listed
-            .max_by_key(|index| (self.flows[*index].bytes, self.flows[*index].ends.is_some()))
-        else {
-            return;
-        };
+        let size = |flow: &Flow| (flow.bytes, flow.ends.is_some());
+        let Some(index) = listed.max_by_key(|index| size(&self.flows[*index])) else { return };
         let half = self.flows[index].bytes / 2;
         for _ in 0..DROP_BATCH {
             let Some(entry) = self.pop(index) else { break };

@@ -156,10 +156,10 @@ impl Limit {
         if self.hold.is_some() { 0 } else { room }
     }
 
-    /// During a hold, the fewest buffers that the guest must post to end it.
+    /// The fewest buffers that the guest must still post to end a hold.
     pub fn awaited_buffers(&self) -> Option<u16> {
         let frames = (self.ends.len() + self.release_room()).saturating_sub(self.limit);
-        self.hold.map(|_| u16::try_from(frames).unwrap_or(u16::MAX).max(1))
+        (self.hold.is_some() && frames > 0).then(|| u16::try_from(frames).unwrap_or(u16::MAX))
     }
 
     /// During a hold, when to look again even if the guest does not kick.

@@ -77,17 +77,15 @@ impl<'s> Rx<'s> {
             }
             self.stats.queue.held.set(self.backlog.len());
 
-            if self.watch.expired(
-                now,
-                self.backlog.len() > 0,
-                self.stats.queue.frames.get() != delivered,
-            ) {
+            let progressed = self.stats.queue.frames.get() != delivered;
+            if self.watch.expired(now, self.backlog.len() > 0, progressed) {
                 self.stall(inbox);
                 return Ok(Turn::Yielded);
             }
             if waited.frames + read.frames + fresh.frames == 0 {
                 break;
             }
+            // A frame that is read and delivered in the same round counts once.
             total += waited;
             total += if read.frames > 0 { read } else { fresh };
         }

@@ -79,16 +79,18 @@ impl<'a> Tx<'a> {
         let mut work = Work::default();
         for _ in 0..planned.frames {
             let chain = self.ring.chains()[0];
-            match self.refusal(&chain).ok_or_else(|| outcomes.next()) {
-                Ok(reason) => self.drop_frame(&chain, reason),
-                Err(Some(Ok(_))) => self.stats.delivered(chain.len - self.header_len),
-                Err(Some(Err(Errno::EIO))) => self.drop_frame(&chain, DropReason::LinkDown),
-                Err(Some(Err(gone @ Errno::EBADFD))) => return Err((*gone).into()),
-                Err(Some(Err(_))) => self.drop_frame(&chain, DropReason::Refused),
-                Err(None) => {
-                    self.blocked = true;
-                    break;
+            if let Some(reason) = self.refusal(&chain) {
+                self.drop_frame(&chain, reason);
+            } else if let Some(&outcome) = outcomes.next() {
+                match outcome {
+                    Ok(_) => self.stats.delivered(chain.len - self.header_len),
+                    Err(Errno::EIO) => self.drop_frame(&chain, DropReason::LinkDown),
+                    Err(Errno::EBADFD) => return Err(Errno::EBADFD.into()),
+                    Err(_) => self.drop_frame(&chain, DropReason::Refused),
                 }
+            } else {
+                self.blocked = true;
+                break;
             }
             self.ring.complete(0);
             work.add_frame(chain.len);

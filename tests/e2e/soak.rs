@@ -11,6 +11,7 @@ use nix::sys::signal::SIGCONT;
 use rig::features::*;
 use rig::frame::{self, Checker};
 use rig::{Backend, Driver, Guest, Host, PATIENCE, TAP, Wire};
+use strum::VariantArray;
 
 on_both_engines!(random_faults_lose_nothing_unexplained);
 
@@ -40,7 +41,7 @@ fn random_driver(random: &mut Rng) -> Driver {
     }
 }
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, VariantArray)]
 enum Fault {
     PauseGuest,
     FreezeBackend,
@@ -186,17 +187,11 @@ fn random_faults_lose_nothing_unexplained(host: &Host) {
     let ([mut arrived, mut counted, mut uncounted], mut injected, mut early_memory) =
         ([0; 3], 0, None);
     while arrived < frames || injected < faults {
-        let all = [
-            PauseGuest,
-            FreezeBackend,
-            StopAndStart,
-            ReplaceMemory,
-            Reset,
-            Reconnect,
-            ChangePairs,
-            ChangeRing,
-        ];
-        let fault = soak.random.choice(all).filter(|_| injected * frames <= arrived * faults);
+        let fault = soak
+            .random
+            .choice(Fault::VARIANTS)
+            .copied()
+            .filter(|_| injected * frames <= arrived * faults);
         injected += u64::from(fault.is_some());
         let round = soak.round(fault);
         [arrived, counted, uncounted] =

@@ -130,6 +130,16 @@ fn a_fixed_limit_holds_below_the_refill_threshold() {
 }
 
 #[test]
+fn a_refill_that_has_been_seen_is_not_waited_for() {
+    let mut simulation = Simulation::new(LimitMode::Auto, LINUX);
+    simulation.backend();
+    assert_eq!(simulation.limit.awaited_buffers(), Some(16));
+    let view = RingView { avail_index: simulation.avail_index + 33, caught_up: false };
+    simulation.limit.observe(view, 0, simulation.now);
+    assert_eq!(simulation.limit.awaited_buffers(), None);
+}
+
+#[test]
 fn off_fills_the_ring() {
     let mut simulation = Simulation::new(LimitMode::Off, LINUX);
     simulation.backend();
