@@ -43,7 +43,7 @@ pub fn peek(socket: impl AsFd, bytes: &mut [u8]) -> nix::Result<(usize, bool)> {
     (message.msg_control, message.msg_controllen) =
         ((&raw mut control).cast(), size_of::<Control>());
     let flags = libc::MSG_PEEK | libc::MSG_DONTWAIT | libc::MSG_CMSG_CLOEXEC;
-    // SAFETY: `message` points to `buffer` and `control`, with their sizes, and all outlive the call.
+    // SAFETY: `message` points to `buffer` and `control`, with their sizes; all outlive the call.
     let len = Errno::result(unsafe {
         libc::recvmsg(socket.as_fd().as_raw_fd(), &raw mut message, flags)
     })?;

@@ -1,4 +1,4 @@
-//! The control thread's loop: signals, the front end, the workers' news and requests for statistics.
+//! The control thread's loop: signals, the front end, news from workers, and statistics.
 
 use std::io::{self, Write};
 use std::os::fd::AsFd;
@@ -91,7 +91,7 @@ impl Control {
         }
     }
 
-    /// Sleeps, and returns whether there is a signal, news from a worker, or a reader of statistics.
+    /// Sleeps, and returns whether a signal, a worker or a reader of statistics is waiting.
     fn wait(&self) -> io::Result<[bool; 3]> {
         let front_end = match (&self.connection, &self.front_ends) {
             _ if self.front_end_blocked => None,

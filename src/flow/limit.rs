@@ -5,8 +5,9 @@
 //! was given, and with `EVENT_IDX`, asking for the next interrupt means that it has caught up.
 //!
 //! The limit grows when the guest ran dry while frames were held back, and otherwise follows
-//! the least slack, which should cover one wake-up of ours at the guest's rate. A driver may wait for more frames before it refills, and say nothing. So
-//! a hold that sees no completion runs out of patience, and that too grows the limit.
+//! the least slack, which should cover one wake-up of ours at the guest's rate. A driver may wait
+//! for more frames before it refills, and say nothing. So a hold that sees no completion runs out
+//! of patience, and that too grows the limit.
 
 use std::collections::VecDeque;
 use std::num::NonZeroU16;

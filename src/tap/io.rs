@@ -36,7 +36,7 @@ pub enum Engine {
 }
 
 impl Engine {
-    /// Tries io_uring: on `queue` if there is one, since older kernels refuse `RWF_NOWAIT` on a TAP.
+    /// Tries io_uring, on `queue` if there is one: older kernels refuse `RWF_NOWAIT` on a TAP.
     pub fn probe_uring(queue: Option<&Arc<File>>) -> io::Result<()> {
         let Some(queue) = queue else { return IoUring::new(1).map(drop) };
         let mut io = QueueIo::new(queue.clone(), Self::Uring)?;

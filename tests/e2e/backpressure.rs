@@ -113,11 +113,11 @@ fn stop_and_start_under_load_lose_and_repeat_nothing(host: &Host) {
     if host.lacks_backpressure() {
         return;
     }
-    // Each frame takes four buffers, so a stop often finds some taken and not yet used.
-    let (_backend, wire, mut guest) = plug(
+    // Each frame takes four of the 62 buffers, so a stop finds two taken and not yet used.
+    let (backend, wire, mut guest) = plug(
         host,
         "",
-        Driver { rx_layout: vec![400], ring_size: 64, refill_at: 7, ..Driver::default() },
+        Driver { rx_layout: vec![400], rx_buffers: 62, refill_at: 7, ..Driver::default() },
     );
     let (mut received, mut sent) = (Checker::default(), Checker::default());
     thread::scope(|scope| {
@@ -126,6 +126,9 @@ fn stop_and_start_under_load_lose_and_repeat_nothing(host: &Host) {
             guest.rx[0].expect(&mut received, 100);
             (100 * round..100 * (round + 1))
                 .for_each(|number| guest.tx[0].send(&frame::build(1, number, 60)));
+            backend.wait_until("the guest is out of buffers", |stats| {
+                stats.sum("rx/held") > 0 || stats.sum("rx/frames") == FRAMES
+            });
             guest.stop();
             guest.start();
         }
