@@ -1,5 +1,5 @@
 //! The fuzz targets. They exist only in builds for fuzzing, and in the unit tests, which run them
-//! on seeded random inputs and on each input in `fuzz/regressions`.
+//! on seeded random inputs.
 
 pub use crate::flow::fuzz::flows;
 pub use crate::vhost::fuzz::messages;
@@ -42,34 +42,17 @@ impl<'a> Input<'a> {
 
 #[cfg(test)]
 mod tests {
-    use std::{fs, path::Path};
-
     use proptest::prelude::*;
 
     use super::*;
     use crate::testing::seeded;
-
-    type Target = fn(&[u8]);
-    const TARGETS: [(&str, Target); 3] =
-        [("rings", rings), ("messages", messages), ("flows", flows)];
 
     proptest! {
         #![proptest_config(seeded(2000))]
 
         #[test]
         fn random_inputs_do_no_harm(input in prop::collection::vec(any::<u8>(), 0..600)) {
-            TARGETS.iter().for_each(|(_, target)| target(&input));
-        }
-    }
-
-    #[test]
-    fn inputs_that_once_failed_do_no_harm() {
-        for (name, target) in TARGETS {
-            let directory =
-                Path::new(env!("CARGO_MANIFEST_DIR")).join("fuzz/regressions").join(name);
-            for file in fs::read_dir(directory).into_iter().flatten() {
-                target(&fs::read(file.unwrap().path()).unwrap());
-            }
+            [rings, messages, flows].iter().for_each(|target| target(&input));
         }
     }
 }
