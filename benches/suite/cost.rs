@@ -15,13 +15,38 @@ use crate::{Run, isolated};
 
 pub const TIME: &str = "ns/frame";
 pub const BARE: &str = "bare loop";
-pub const LENS: [usize; 3] = [60, 1514, 65_000];
 const RING: usize = 20_000;
 const ROUNDS: u32 = 3;
 
 const TESTPMD: &str = "mount -t tmpfs none /run; \
     exec stdbuf -oL dpdk-testpmd --no-pci --no-huge --no-shconf -m 512 --lcores 0@1,1@1 \
     --vdev net_vhost0,iface={socket} --vdev net_tap0,iface={tap} -- --total-num-mbufs=8192 --no-mlockall --no-flush-rx";
+
+/// A direction and a frame length.
+#[derive(Clone, Copy)]
+struct Case {
+    name: &'static str,
+    rx: bool,
+    len: usize,
+    /// The bytes that the kernel keeps in front of a large frame's pages.
+    head: u8,
+}
+
+/// What the IP stack keeps there: the Ethernet, IP and UDP headers.
+const STACK_HEAD: u8 = 42;
+/// What a packet socket keeps there unless it is told more. The pages then land 26 bytes into the
+/// guest's, and Zen 3 copies very slowly at a distance of 1 to 31.
+const RAW_HEAD: u8 = 14;
+
+const CASES: [Case; 7] = [
+    Case { name: "RX 60", rx: true, len: 60, head: STACK_HEAD },
+    Case { name: "RX 1514", rx: true, len: 1514, head: STACK_HEAD },
+    Case { name: "RX 65000", rx: true, len: 65_000, head: STACK_HEAD },
+    Case { name: "RX 65000 raw", rx: true, len: 65_000, head: RAW_HEAD },
+    Case { name: "TX 60", rx: false, len: 60, head: 0 },
+    Case { name: "TX 1514", rx: false, len: 1514, head: 0 },
+    Case { name: "TX 65000", rx: false, len: 65_000, head: 0 },
+];
 
 /// The frames timed, the time that they took, and the frames lost.
 #[derive(Default)]
@@ -41,28 +66,30 @@ fn prepare(host: &Host) {
     host.sh(&format!("ip link set tap0 mtu 65521 txqueuelen {RING} up"));
 }
 
-fn fill(len: usize) {
-    let (wire, frames) = (Wire::sender(TAP), vec![frame::build(1, 0, len); 8]);
+fn fill(Case { len, head, .. }: Case) {
+    let header = [0, 0, head, 0, 0, 0, 0, 0, 0, 0];
+    let frames = vec![[&header[..], &frame::build(1, 0, len)].concat(); 8];
+    let wire = Wire::sender(TAP).with_offloads();
     (0..count(len) / 8).for_each(|_| _ = wire.send_all(&frames));
 }
 
-fn bare(moves: &mut impl FnMut(usize), rx: bool, len: usize) -> Timing {
-    if rx {
-        fill(len);
+fn bare(moves: &mut impl FnMut(usize), case: Case) -> Timing {
+    if case.rx {
+        fill(case);
     }
     sys::pin([1]);
-    let start = Instant::now();
-    moves(count(len));
+    let (frames, start) = (count(case.len), Instant::now());
+    moves(frames);
     let time = start.elapsed();
     sys::pin([0]);
-    Timing(count(len), time, 0)
+    Timing(frames, time, 0)
 }
 
-fn receive(process: &Process, guest: &mut Guest, len: usize) -> Timing {
+fn receive(process: &Process, guest: &mut Guest, case: Case) -> Timing {
     process.freeze();
-    fill(len);
+    fill(case);
     process.signal(SIGCONT);
-    let (rx, frames) = (&mut guest.rx[0], count(len));
+    let (rx, frames) = (&mut guest.rx[0], count(case.len));
     let patience = Duration::from_millis(200);
     if rx.receive_within(patience).is_none() {
         return Timing(0, Duration::ZERO, frames);
@@ -111,9 +138,9 @@ fn through(
     process: &Process,
     front_end: FrontEnd,
     protocol: u64,
-    rx: bool,
-    len: usize,
+    case: Case,
 ) -> Timing {
+    let Case { rx, len, .. } = case;
     // Linux grows its buffers to a page for large frames.
     let rx_layout = vec![if len > 1514 { 4096 } else { 1536 }];
     let driver =
@@ -121,7 +148,7 @@ fn through(
     let mut guest = Guest::over(front_end, driver);
     prepare(host);
     if rx {
-        return rounds(|| receive(process, &mut guest, len));
+        return rounds(|| receive(process, &mut guest, case));
     }
     let frame = frame::build(1, 0, len);
     (0..guest.driver.ring_size).for_each(|_| guest.tx[0].push([0; 10], &frame));
@@ -129,7 +156,7 @@ fn through(
     rounds(|| send(host, &mut guest, len))
 }
 
-fn peer(host: &Host, command: &str, rx: bool, len: usize) -> Timing {
+fn peer(host: &Host, command: &str, case: Case) -> Timing {
     let socket = host.path("peer.sock");
     let script = command.replace("{socket}", socket.to_str().unwrap()).replace("{tap}", TAP);
     sys::pin([1]);
@@ -145,7 +172,7 @@ fn peer(host: &Host, command: &str, rx: bool, len: usize) -> Timing {
         process.expect_log("Press enter to exit");
     }
     // Without protocol features, so that nothing is asked of it that it may lack.
-    through(host, &process, front_end, 0, rx, len)
+    through(host, &process, front_end, 0, case)
 }
 
 enum Contestant {
@@ -155,21 +182,21 @@ enum Contestant {
 }
 
 impl Contestant {
-    fn time(&self, host: &Host, rx: bool, len: usize) -> Timing {
+    fn time(&self, host: &Host, case: Case) -> Timing {
         sys::pin([0]);
         match self {
             Self::Loop(reference) => {
                 let tap = sys::open_tap(TAP, TAP_FLAGS | IFF_BACKPRESSURE);
                 sys::set_header_len(&tap, 12);
                 prepare(host);
-                let mut moves = reference.prepare(&tap, rx, len);
-                rounds(|| bare(&mut moves, rx, len))
+                let mut moves = reference.prepare(&tap, case.rx, case.len);
+                rounds(|| bare(&mut moves, case))
             }
             Self::Backend(options) => {
                 let backend = Backend::start(host, &format!("--cpus 1 {options}"));
-                through(host, &backend, FrontEnd::connect(&backend.socket), u64::MAX, rx, len)
+                through(host, &backend, FrontEnd::connect(&backend.socket), u64::MAX, case)
             }
-            Self::Peer(command) => peer(host, command, rx, len),
+            Self::Peer(command) => peer(host, command, case),
         }
     }
 }
@@ -192,20 +219,22 @@ pub fn measure(run: &mut Run<'_>) {
             .map(|command| ("peer", Contestant::Peer(format!("exec {command}")))),
     );
     for repeat in run.repeats(9) {
-        for (rx, len) in [true, false].into_iter().flat_map(|rx| LENS.map(|len| (rx, len))) {
-            let case = format!("{} {len}", if rx { "RX" } else { "TX" });
+        for case in CASES {
             for (name, contestant) in &contestants {
                 // Those that no target depends on have fewer repeats, and some differ only in RX.
                 let minor = !matches!(*name, BARE | "backend" | "rx-limit off" | "peer");
-                let pointless =
-                    !rx && matches!(*name, "rx-limit off" | "aqm") || minor && repeat >= 3;
-                if run.wants(&case, name) && !pointless {
-                    let Timing(frames, time, lost) =
-                        isolated(|host| contestant.time(host, rx, len));
+                let pointless = match case.head {
+                    RAW_HEAD => !matches!(*name, BARE | "backend") || repeat >= 3,
+                    _ => {
+                        !case.rx && matches!(*name, "rx-limit off" | "aqm") || minor && repeat >= 3
+                    }
+                };
+                if run.wants(case.name, name) && !pointless {
+                    let Timing(frames, time, lost) = isolated(|host| contestant.time(host, case));
                     let time =
                         (frames > 0).then(|| (TIME, time.as_secs_f64() * 1e9 / frames as f64));
                     let lost = ("% dropped", 100.0 * lost as f64 / (frames + lost) as f64);
-                    run.record(&case, name, &Vec::from_iter(time.into_iter().chain([lost])));
+                    run.record(case.name, name, &Vec::from_iter(time.into_iter().chain([lost])));
                 }
             }
         }
