@@ -22,11 +22,13 @@ const WARM_UP: Duration = Duration::from_millis(300);
 const DURATION: Duration = Duration::from_millis(1500);
 const PROBE_FLOW: u16 = 2;
 
+/// This mode gets no HTB: the probes pass because they are a flow of their own.
+const AQM: &str = "--backpressure off --aqm fq-codel";
 const MODES: [(&str, &str); 4] = [
     ("stock", "--backpressure off --rx-limit off --txqueuelen 1000"),
     ("backend", ""),
     ("txqueuelen 16", "--txqueuelen 16"),
-    ("aqm", "--backpressure off --aqm fq-codel"),
+    ("aqm", AQM),
 ];
 const VARIANTS: [(&str, &str); 4] = [
     ("mixed sizes", ""),
@@ -48,7 +50,9 @@ fn paced(host: &Host, options: &str, lens: &[usize]) -> Vec<(&'static str, f64)>
     sys::pin([1]);
     let backend = Backend::start(host, options);
     let mut guest = Guest::connect(&backend);
-    traffic::prioritise(host, TAP);
+    if options != AQM {
+        traffic::prioritise(host, TAP);
+    }
     let (start, mut milliseconds, mut timed) = (Instant::now(), Vec::new(), 0);
     let (sent, probes) = thread::scope(|scope| {
         let flood = scope.spawn(|| {
@@ -103,7 +107,9 @@ pub fn measure(run: &mut Run<'_>) {
             MEDIAN,
             &MODES.map(|(name, options)| (name, Mover::Backend(options))),
         );
-        contestants.iter().for_each(|contestant| traffic::prioritise(host, &contestant.device));
+        for contestant in contestants.iter().filter(|contestant| contestant.name != "aqm") {
+            traffic::prioritise(host, &contestant.device);
+        }
         for _ in run.repeats(3) {
             for contestant in &mut contestants {
                 let trial = contestant

@@ -159,6 +159,8 @@ impl Trial {
 
     /// Floods the guest through `device`.
     pub fn run(host: &Host, vm: &mut Vm, device: &str, duration: Duration) -> Self {
+        // The guest learns the host's address now, since a flood can drop the answer to its ARP.
+        host.sh(&format!("ping -n -c 1 -w 60 {GUEST}"));
         // The pings begin once the queues have filled, and end before the flood does.
         let (lead, interval) =
             (duration.as_secs_f64() / 10.0, duration.as_secs_f64() * 0.7 / Self::PINGS as f64);
