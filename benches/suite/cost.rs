@@ -15,7 +15,7 @@ use crate::{Run, isolated};
 
 pub const TIME: &str = "ns/frame";
 pub const BARE: &str = "bare loop";
-const RING: usize = 20_000;
+const FRAMES: usize = 20_000;
 const ROUNDS: u32 = 3;
 
 const TESTPMD: &str = "mount -t tmpfs none /run; \
@@ -30,6 +30,8 @@ struct Case {
     len: usize,
     /// The bytes that the kernel keeps in front of a large frame's pages.
     head: u8,
+    /// The length of the TAP's ring. The frames that do not fit wait in the qdisc.
+    ring: usize,
 }
 
 /// What the IP stack keeps there: the Ethernet, IP and UDP headers.
@@ -38,14 +40,27 @@ const STACK_HEAD: u8 = 42;
 /// guest's, and Zen 3 copies very slowly at a distance of 1 to 31.
 const RAW_HEAD: u8 = 14;
 
-const CASES: [Case; 7] = [
-    Case { name: "RX 60", rx: true, len: 60, head: STACK_HEAD },
-    Case { name: "RX 1514", rx: true, len: 1514, head: STACK_HEAD },
-    Case { name: "RX 65000", rx: true, len: 65_000, head: STACK_HEAD },
-    Case { name: "RX 65000 raw", rx: true, len: 65_000, head: RAW_HEAD },
-    Case { name: "TX 60", rx: false, len: 60, head: 0 },
-    Case { name: "TX 1514", rx: false, len: 1514, head: 0 },
-    Case { name: "TX 65000", rx: false, len: 65_000, head: 0 },
+impl Case {
+    const fn new(name: &'static str, rx: bool, len: usize) -> Self {
+        Self { name, rx, len, head: STACK_HEAD, ring: FRAMES }
+    }
+}
+
+const CASES: [Case; 6] = [
+    Case::new("RX 60", true, 60),
+    Case::new("RX 1514", true, 1514),
+    Case::new("RX 65000", true, 65_000),
+    Case::new("TX 60", false, 60),
+    Case::new("TX 1514", false, 1514),
+    Case::new("TX 65000", false, 65_000),
+];
+
+/// Only for the backend.
+const VARIANTS: [Case; 4] = [
+    Case { head: RAW_HEAD, ..Case::new("RX 65000 raw", true, 65_000) },
+    Case { ring: 16, ..Case::new("RX 60 ring 16", true, 60) },
+    Case { ring: 64, ..Case::new("RX 60 ring 64", true, 60) },
+    Case { ring: 256, ..Case::new("RX 60 ring 256", true, 60) },
 ];
 
 /// The frames timed, the time that they took, and the frames lost.
@@ -59,17 +74,20 @@ impl Timing {
 }
 
 fn count(len: usize) -> usize {
-    RING.min((128 << 20) / len) / 64 * 64
+    FRAMES.min((128 << 20) / len) / 64 * 64
 }
 
-fn prepare(host: &Host) {
-    host.sh(&format!("ip link set tap0 mtu 65521 txqueuelen {RING} up"));
+fn prepare(host: &Host, Case { ring, .. }: Case) {
+    host.sh(&format!("ip link set tap0 mtu 65521 txqueuelen {ring} up"));
+    if ring < FRAMES {
+        host.sh(&format!("tc qdisc replace dev tap0 root pfifo limit {FRAMES}"));
+    }
 }
 
 fn fill(Case { len, head, .. }: Case) {
     let header = [0, 0, head, 0, 0, 0, 0, 0, 0, 0];
     let frames = vec![[&header[..], &frame::build(1, 0, len)].concat(); 8];
-    let wire = Wire::sender(TAP).with_offloads();
+    let wire = Wire::sender(TAP).with_offloads().unlimited();
     (0..count(len) / 8).for_each(|_| _ = wire.send_all(&frames));
 }
 
@@ -146,7 +164,7 @@ fn through(
     let driver =
         Driver { polls: true, copied: 12, rx_layout, tx_len: len, protocol, ..Driver::default() };
     let mut guest = Guest::over(front_end, driver);
-    prepare(host);
+    prepare(host, case);
     if rx {
         return rounds(|| receive(process, &mut guest, case));
     }
@@ -182,13 +200,22 @@ enum Contestant {
 }
 
 impl Contestant {
+    fn record(&self, run: &mut Run<'_>, name: &str, case: Case) {
+        if run.wants(case.name, name) {
+            let Timing(frames, time, lost) = isolated(|host| self.time(host, case));
+            let time = (frames > 0).then(|| (TIME, time.as_secs_f64() * 1e9 / frames as f64));
+            let lost = ("% dropped", 100.0 * lost as f64 / (frames + lost) as f64);
+            run.record(case.name, name, &Vec::from_iter(time.into_iter().chain([lost])));
+        }
+    }
+
     fn time(&self, host: &Host, case: Case) -> Timing {
         sys::pin([0]);
         match self {
             Self::Loop(reference) => {
                 let tap = sys::open_tap(TAP, TAP_FLAGS | IFF_BACKPRESSURE);
                 sys::set_header_len(&tap, 12);
-                prepare(host);
+                prepare(host, case);
                 let mut moves = reference.prepare(&tap, case.rx, case.len);
                 rounds(|| bare(&mut moves, case))
             }
@@ -223,20 +250,13 @@ pub fn measure(run: &mut Run<'_>) {
             for (name, contestant) in &contestants {
                 // Those that no target depends on have fewer repeats, and some differ only in RX.
                 let minor = !matches!(*name, BARE | "backend" | "rx-limit off" | "peer");
-                let pointless = match case.head {
-                    RAW_HEAD => !matches!(*name, BARE | "backend") || repeat >= 3,
-                    _ => {
-                        !case.rx && matches!(*name, "rx-limit off" | "aqm") || minor && repeat >= 3
-                    }
-                };
-                if run.wants(case.name, name) && !pointless {
-                    let Timing(frames, time, lost) = isolated(|host| contestant.time(host, case));
-                    let time =
-                        (frames > 0).then(|| (TIME, time.as_secs_f64() * 1e9 / frames as f64));
-                    let lost = ("% dropped", 100.0 * lost as f64 / (frames + lost) as f64);
-                    run.record(case.name, name, &Vec::from_iter(time.into_iter().chain([lost])));
+                if !(minor && repeat >= 3 || !case.rx && matches!(*name, "rx-limit off" | "aqm")) {
+                    contestant.record(run, name, case);
                 }
             }
+        }
+        for case in VARIANTS.into_iter().filter(|_| repeat < 5) {
+            Contestant::Backend("").record(run, "backend", case);
         }
     }
 }
