@@ -23,12 +23,6 @@ const MOVERS: [(&str, Mover); 7] = [
     ("vhost-net, off", Mover::VhostNet(false)),
 ];
 
-/// Other rings than the default.
-const RINGS: [(&str, Mover); 2] = [
-    ("txqueuelen 16", Mover::Backend("--txqueuelen 16")),
-    ("txqueuelen 1000", Mover::Backend("--txqueuelen 1000")),
-];
-
 /// Returns the frames sent, and the time taken.
 fn send(device: &str, senders: u16) -> (u64, Duration) {
     let flood = if pktgen::is_available() { pktgen::flood } else { traffic::flood };
@@ -60,9 +54,11 @@ fn case(guest: &str, senders: u16) -> String {
 }
 
 pub fn measure(run: &mut Run<'_>) {
-    for (_, senders) in run.repeats(5).flat_map(|repeat| [(repeat, 1), (repeat, 2)]) {
+    // With one sender the differences are small beside the noise, so it has more repeats.
+    let rounds = run.repeats(15).flat_map(|repeat| [(repeat, 1), (repeat, 2)]);
+    for (_, senders) in rounds.filter(|(repeat, senders)| *senders == 1 || *repeat < 5) {
         let case = case("software", senders);
-        for (name, mover) in MOVERS.into_iter().chain(RINGS.into_iter().filter(|_| senders == 1)) {
+        for (name, mover) in MOVERS {
             if let (Mover::Backend(options), true) = (mover, run.wants(&case, name)) {
                 run.record(&case, name, &isolated(|host| software(host, options, senders)));
             }

@@ -126,17 +126,7 @@ pub fn measure(run: &mut Run<'_>) {
         }
     };
     each(7, "idle", &[backend, plain, ("busy-poll 1ms", "--busy-poll 1ms")], &idle);
-    each(
-        3,
-        "RX flood",
-        &[
-            backend,
-            plain,
-            ("txqueuelen 16", "--txqueuelen 16"),
-            ("txqueuelen 1000", "--txqueuelen 1000"),
-        ],
-        &|host, options| busy(host, options, "rx"),
-    );
+    each(3, "RX flood", &[backend, plain], &|host, options| busy(host, options, "rx"));
     each(3, "TX flood", &[backend, plain], &|host, options| busy(host, options, "tx"));
     for pairs in [1, 4, 32] {
         let case = format!("{pairs} busy pair{}", if pairs == 1 { "" } else { "s" });

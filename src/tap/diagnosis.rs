@@ -2,6 +2,7 @@
 //! backend logs the same ones when it starts. Nothing here changes anything.
 
 use std::fmt::{self, Display, Formatter};
+use std::ops::RangeInclusive;
 use std::{fs, io};
 
 use caps::{CapSet, Capability};
@@ -17,6 +18,8 @@ use super::{Backpressure, Engine};
 
 /// A ring up to this long is not worth a remark.
 const LONG_RING: u32 = 256;
+/// Linux 7.3 can wake the queue of such a ring while it is still full. See `docs/queues.md`.
+const LOSSY_RINGS: RangeInclusive<u32> = 32..=33;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, strum::Display)]
 #[serde(rename_all = "lowercase")]
@@ -171,6 +174,12 @@ fn device(
             "pfifo_fast on {name} shrank with the ring to {txqueuelen} frames, and drops bursts"
         );
         findings.push(advice("short_qdisc", message, set_qdisc));
+    }
+    if LOSSY_RINGS.contains(txqueuelen) {
+        let message = format!(
+            "with a ring of {txqueuelen} frames, the kernel drops one now and then on {name}"
+        );
+        findings.push(advice("lossy_ring", message, set_ring(SHORT_RING)));
     }
     if *txqueuelen > LONG_RING {
         findings.push(advice(

@@ -68,10 +68,16 @@ fn each_setting_is_found_by_both_and_mended_by_its_fix() {
         ("tc qdisc replace dev tap0 root noqueue", 1, "noqueue", "has the qdisc noqueue"),
         ("ip link set tap0 txqueuelen 0", 1, "no_ring", "has txqueuelen 0"),
         (
-            "ip link set tap0 txqueuelen 32; tc qdisc replace dev tap0 root pfifo_fast",
+            "ip link set tap0 txqueuelen 16; tc qdisc replace dev tap0 root pfifo_fast",
             0,
             "short_qdisc",
-            "shrank with the ring to 32",
+            "shrank with the ring to 16",
+        ),
+        (
+            "ip link set tap0 txqueuelen 32; tc qdisc replace dev tap0 root pfifo limit 2000",
+            0,
+            "lossy_ring",
+            "with a ring of 32 frames",
         ),
         ("true", 0, "long_ring", "up to 1000 frames wait"),
     ] {
