@@ -17,6 +17,10 @@ pub struct Device {
     offloads: Offloads,
     /// The frames lost to stalls when the present one began.
     lost_before_stall: u64,
+    /// No RX ring of this front end has run yet, so a stall is to be expected.
+    booting: bool,
+    /// The stalled pairs that have had a warning.
+    reported: BTreeSet<usize>,
     pub stats: ControlStats,
     pub warnings: Throttle,
     /// Apart from the warnings, so that routine lines do not crowd those out.
@@ -33,6 +37,8 @@ impl Device {
             carrier: false,
             offloads: Offloads::empty(),
             lost_before_stall: 0,
+            booting: true,
+            reported: BTreeSet::new(),
             stats: ControlStats::default(),
         };
         device.follow_nobody()?;
@@ -51,6 +57,7 @@ impl Device {
                 self.retire(pair, DropReason::Disconnected)?;
             }
         }
+        self.booting = true;
         self.offloads = Offloads::empty();
         self.tap.set_offloads(self.offloads)?;
         self.workers.iter_mut().try_for_each(|worker| Ok(worker.resume(Plan::default())?))
@@ -64,12 +71,19 @@ impl Device {
             self.lost_before_stall = self.tap.stats()?.shed;
         }
         self.tap.set_shedding(stalled.clone())?;
-        for pair in stalled.difference(&before) {
+        for &pair in stalled.difference(&before) {
+            if self.booting {
+                self.notices
+                    .info(format_args!("discarding frames until the guest's driver starts"));
+                continue;
+            }
+            self.reported.insert(pair);
             self.warnings.warn(format_args!(
                 "the guest takes no frames on pair {pair}; discarding them until it does"
             ));
         }
-        for &pair in before.difference(&stalled) {
+        for pair in &self.reported - &stalled {
+            self.reported.remove(&pair);
             let shed = self.tap.stats()?.shed - self.lost_before_stall;
             let read = self.workers[pair].stats().rx.queue.drops[&DropReason::Stalled].get();
             self.warnings.warn(format_args!(
@@ -98,6 +112,7 @@ impl Device {
         let purged = BTreeSet::from([pair, self.tap.last_attached()]);
         let others = self.tap.shedding() - &purged;
         self.tap.set_shedding(&others | &purged)?;
+        self.reported.remove(&pair);
         purged.into_iter().try_for_each(|pair| self.workers[pair].flush(reason))?;
         if pair == 0 {
             self.carrier = false;
@@ -137,7 +152,9 @@ impl Effects for Device {
         for (pair, worker) in
             self.workers.iter_mut().enumerate().filter(|(_, worker)| worker.is_paused())
         {
-            worker.resume(session.plan(pair))?;
+            let plan = session.plan(pair);
+            self.booting &= plan.rx.is_none();
+            worker.resume(plan)?;
         }
         Ok(())
     }

@@ -14,6 +14,7 @@ on_both_engines!(
     a_stuck_guest_releases_a_shared_socket,
     a_stall_costs_nothing_and_ends_by_itself,
     a_stall_on_one_pair_spares_the_others,
+    only_a_guest_that_has_run_is_warned_about,
     a_shorter_pause_loses_nothing,
     buffers_left_by_a_hung_guest_do_not_end_its_stall,
     a_frame_larger_than_all_buffers_does_not_stall_for_good,
@@ -47,6 +48,25 @@ fn a_stuck_guest_releases_a_shared_socket(host: &Host) {
     stuck.expect_log("the guest takes no frames on pair 0");
     assert!(to_healthy());
     assert_eq!(healthy_guest.rx[0].receive().frame().len(), 142);
+}
+
+fn only_a_guest_that_has_run_is_warned_about(host: &Host) {
+    let backend = Backend::start(host, "--stall-timeout 100ms");
+    let (front_end, wire) = (FrontEnd::connect(&backend.socket), Wire::duplex(TAP));
+    // The carrier comes on after the first message has been answered.
+    (0..2).for_each(|_| front_end.sync());
+    wire.send_flow(1, 0..1, 60);
+    backend.expect_log("discarding frames until the guest's driver starts");
+    let mut guest = Guest::over(front_end, Driver::default());
+    backend.wait_until("it resumes", |stats| !stats.is_stalled());
+    guest.exchange(&wire, 100);
+    assert!(!backend.log().contains("the guest takes"), "{}", backend.log());
+
+    guest.stop();
+    wire.send_flow(1, 0..1, 60);
+    backend.expect_log("warn: tap0: the guest takes no frames on pair 0");
+    guest.start();
+    backend.expect_log("warn: tap0: the guest takes frames on pair 0 again");
 }
 
 fn a_stall_costs_nothing_and_ends_by_itself(host: &Host) {

@@ -100,7 +100,8 @@ impl Soak<'_> {
                 self.guest.enable(self.random.usize(1..=PAIRS));
             }
             ChangeRing => {
-                let (old, new) = (self.host.link(TAP, "tx_queue_len"), 1 << self.random.u8(2..11));
+                // Never 32, with which the kernel itself drops frames.
+                let (old, new) = (self.host.link(TAP, "tx_queue_len"), 3 << self.random.u8(0..10));
                 self.host.sh(&format!("ip link set tap0 txqueuelen {new}"));
                 return new < old;
             }
