@@ -23,6 +23,10 @@ const MOVERS: [(&str, Mover); 7] = [
     ("vhost-net, off", Mover::VhostNet(false)),
 ];
 
+/// The flag with the kernel's own ring and qdisc, which tells its cost from that of ours.
+const FLAG_ALONE: (&str, Mover) =
+    ("flag alone", Mover::Backend("--txqueuelen 1000 --qdisc pfifo_fast"));
+
 /// Returns the frames sent, and the time taken.
 fn send(device: &str, senders: u16) -> (u64, Duration) {
     let flood = if pktgen::is_available() { pktgen::flood } else { traffic::flood };
@@ -58,7 +62,7 @@ pub fn measure(run: &mut Run<'_>) {
     let rounds = run.repeats(15).flat_map(|repeat| [(repeat, 1), (repeat, 2)]);
     for (_, senders) in rounds.filter(|(repeat, senders)| *senders == 1 || *repeat < 5) {
         let case = case("software", senders);
-        for (name, mover) in MOVERS {
+        for (name, mover) in MOVERS.into_iter().chain([FLAG_ALONE]) {
             if let (Mover::Backend(options), true) = (mover, run.wants(&case, name)) {
                 run.record(&case, name, &isolated(|host| software(host, options, senders)));
             }

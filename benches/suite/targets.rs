@@ -81,6 +81,8 @@ pub fn table(results: &Results) -> String {
             table.ratio(["flood", case, flood::RECEIVED], "backend", "rx-limit off", AtLeast(0.95));
         }
     }
+    let one_sender = ["flood", "software guest, 1 sender", flood::RECEIVED];
+    table.ratio(one_sender, "flag alone", "backend, off", AtLeast(0.95));
     for case in ["in, 1 stream", "in, 8 streams", "out, 1 stream", "out, 8 streams"] {
         table.ratio(["tcp", case, tcp::RATE], "backend", "QEMU tap", AtLeast(1.0));
     }
