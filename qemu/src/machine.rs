@@ -65,6 +65,8 @@ pub struct Config {
     pub pairs: u32,
     /// More options of the card, each after a comma.
     pub device: String,
+    /// The guest's memory in KiB.
+    pub memory_kib: u32,
     /// The options of the memory backend.
     pub memory: &'static str,
     /// More programs for the guest's `/opt`.
@@ -81,6 +83,7 @@ impl From<Qemu> for Config {
             cpus: 1,
             pairs: 1,
             device: String::new(),
+            memory_kib: Self::MEMORY_MIB << 10,
             memory: "share=on",
             programs: Vec::new(),
             incoming: false,
@@ -89,7 +92,7 @@ impl From<Qemu> for Config {
 }
 
 impl Config {
-    /// The guest's memory in MiB.
+    /// The guest's usual memory in MiB.
     pub const MEMORY_MIB: u32 = 384;
 
     /// The card, as `-device` and `device_add` take it.
@@ -168,12 +171,12 @@ impl Vm {
             ["cpio", "qmp", "shell", "log"].map(|kind| host.path(&format!("vm{number}.{kind}")));
         config.write_initramfs(&initramfs);
 
-        let size = Config::MEMORY_MIB;
+        let size = config.memory_kib;
         let mut command = config.qemu.command();
         command
             .args(["-nodefaults", "-display", "none", "-S", "-accel", "tcg", "-smp", &config.cpus.to_string()])
-            .args(["-machine", "pc,memory-backend=memory", "-m", &format!("{size}M,slots=4,maxmem=2G")])
-            .args(["-object", &format!("memory-backend-memfd,id=memory,size={size}M,{}", config.memory)])
+            .args(["-machine", "pc,memory-backend=memory", "-m", &format!("{size}K,slots=4,maxmem=2G")])
+            .args(["-object", &format!("memory-backend-memfd,id=memory,size={size}K,{}", config.memory)])
             .arg("-kernel")
             .arg(config.kernel_path())
             .arg("-initrd")

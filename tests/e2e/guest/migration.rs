@@ -7,6 +7,10 @@ use vm::{Config, GUEST, Lab, Nic, Qemu, Vm};
 
 on_each_qemu!(a_stream_crosses_a_migration, the_bridge_learns_where_a_silent_guest_went);
 
+/// Without KVM, QEMU before 9.0 loses some of the guest's own writes in a migration, unless the size
+/// of its memory is no multiple of 256 KiB. See `docs/features.md`.
+const MEMORY_KIB: u32 = (Config::MEMORY_MIB << 10) + 8;
+
 /// A running guest on `tap0`, and a QEMU that waits for it on `tap1`.
 fn pair(host: &Host, config: Config) -> [(Vm, Backend); 2] {
     let backends = ["tap0", "tap1"].map(|tap| Backend::start_on(host, tap, ""));
@@ -14,7 +18,8 @@ fn pair(host: &Host, config: Config) -> [(Vm, Backend); 2] {
     vm::address_host(host, "bridge0");
     let mut incoming = [false, true].into_iter();
     backends.map(|backend| {
-        let config = Config { incoming: incoming.next().unwrap(), ..config.clone() };
+        let config =
+            Config { incoming: incoming.next().unwrap(), memory_kib: MEMORY_KIB, ..config.clone() };
         (Vm::boot(host, &config, &Nic::Connect(&backend.socket)), backend)
     })
 }
