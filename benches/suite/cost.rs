@@ -250,7 +250,8 @@ pub fn measure(run: &mut Run<'_>) {
             for (name, contestant) in &contestants {
                 // Those that no target depends on have fewer repeats, and some differ only in RX.
                 let minor = !matches!(*name, BARE | "backend" | "rx-limit off" | "peer");
-                if !(minor && repeat >= 3 || !case.rx && matches!(*name, "rx-limit off" | "aqm")) {
+                let rx_only = matches!(*name, "rx-limit off" | "aqm");
+                if (!minor || repeat < 3) && (!rx_only || case.rx) {
                     contestant.record(run, name, case);
                 }
             }

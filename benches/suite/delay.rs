@@ -22,13 +22,12 @@ const WARM_UP: Duration = Duration::from_millis(300);
 const DURATION: Duration = Duration::from_millis(1500);
 const PROBE_FLOW: u16 = 2;
 
-/// This mode gets no HTB: the probes pass because they are a flow of their own.
-const AQM: &str = "--backpressure off --aqm fq-codel";
+const AQM: &str = "aqm";
 const MODES: [(&str, &str); 4] = [
     ("stock", "--backpressure off --rx-limit off --txqueuelen 1000"),
     ("backend", ""),
     ("txqueuelen 16", "--txqueuelen 16"),
-    ("aqm", AQM),
+    (AQM, "--backpressure off --aqm fq-codel"),
 ];
 const VARIANTS: [(&str, &str); 4] = [
     ("mixed sizes", ""),
@@ -45,14 +44,20 @@ fn delays(milliseconds: &[f64], probes: usize) -> [(&'static str, f64); 3] {
     ]
 }
 
+/// Puts the probes in a higher HTB class, except for the built-in queue, which must pass them as a
+/// flow of their own.
+fn favour_probes(host: &Host, mode: &str, device: &str) {
+    if mode != AQM {
+        traffic::prioritise(host, device);
+    }
+}
+
 /// The guest has CPU 0, and works for a fixed time on each frame, so time spent starving is lost.
-fn paced(host: &Host, options: &str, lens: &[usize]) -> Vec<(&'static str, f64)> {
+fn paced(host: &Host, mode: &str, options: &str, lens: &[usize]) -> Vec<(&'static str, f64)> {
     sys::pin([1]);
     let backend = Backend::start(host, options);
     let mut guest = Guest::connect(&backend);
-    if options != AQM {
-        traffic::prioritise(host, TAP);
-    }
+    favour_probes(host, mode, TAP);
     let (start, mut milliseconds, mut timed) = (Instant::now(), Vec::new(), 0);
     let (sent, probes) = thread::scope(|scope| {
         let flood = scope.spawn(|| {
@@ -96,7 +101,7 @@ pub fn measure(run: &mut Run<'_>) {
         if run.wants(PACED, name) {
             let lens: &[usize] =
                 if *name == "mixed sizes" { &[60, 1514, 60, 576, 1514] } else { &[60] };
-            run.record(PACED, name, &isolated(|host| paced(host, options, lens)));
+            run.record(PACED, name, &isolated(|host| paced(host, name, options, lens)));
         }
     }
     isolated(|host| {
@@ -107,8 +112,8 @@ pub fn measure(run: &mut Run<'_>) {
             MEDIAN,
             &MODES.map(|(name, options)| (name, Mover::Backend(options))),
         );
-        for contestant in contestants.iter().filter(|contestant| contestant.name != "aqm") {
-            traffic::prioritise(host, &contestant.device);
+        for contestant in &contestants {
+            favour_probes(host, contestant.name, &contestant.device);
         }
         for _ in run.repeats(3) {
             for contestant in &mut contestants {

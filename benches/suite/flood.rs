@@ -59,8 +59,7 @@ fn case(guest: &str, senders: u16) -> String {
 
 pub fn measure(run: &mut Run<'_>) {
     // With one sender the differences are small beside the noise, so it has more repeats.
-    let rounds = run.repeats(15).flat_map(|repeat| [(repeat, 1), (repeat, 2)]);
-    for (_, senders) in rounds.filter(|(repeat, senders)| *senders == 1 || *repeat < 5) {
+    for senders in run.repeats(15).flat_map(|repeat| if repeat < 5 { 1..=2 } else { 1..=1 }) {
         let case = case("software", senders);
         for (name, mover) in MOVERS.into_iter().chain([FLAG_ALONE]) {
             if let (Mover::Backend(options), true) = (mover, run.wants(&case, name)) {
