@@ -85,9 +85,9 @@ pub fn table(results: &Results) -> String {
     table.ratio(one_sender, "flag alone", "backend, off", AtLeast(0.95));
     for case in ["in, 1 stream", "in, 8 streams", "out, 1 stream", "out, 8 streams"] {
         table.ratio(["tcp", case, tcp::RATE], "backend", "QEMU tap", AtLeast(1.0));
+        table.ratio(["tcp", case, tcp::RATE], "backend", "backend, off", AtLeast(0.95));
+        table.ratio(["tcp", case, tcp::RATE], "pinned", "pinned, off", AtLeast(0.95));
     }
-    table.ratio(["tcp", "in, 8 streams", tcp::RATE], "backend", "backend, off", AtLeast(0.95));
-    table.ratio(["tcp", "in, 8 streams", tcp::RATE], "pinned", "pinned, off", AtLeast(0.95));
     table.ratio(["overhead", "idle", overhead::ROUND_TRIP], "backend", "io plain", AtMost(1.1));
     for contestant in ["backend", "aqm"] {
         table.value(["overhead", "32 busy pairs", overhead::MEMORY], contestant, AtMost(8.0));
