@@ -100,8 +100,9 @@ impl Soak<'_> {
                 self.guest.enable(self.random.usize(1..=PAIRS));
             }
             ChangeRing => {
-                // Never 32, with which the kernel itself drops frames.
-                let (old, new) = (self.host.link(TAP, "tx_queue_len"), 3 << self.random.u8(0..10));
+                // Never 2, 3, 32 or 33, with which the kernel itself drops frames.
+                let new = (3 << self.random.u8(0..10)).max(4);
+                let old = self.host.link(TAP, "tx_queue_len");
                 self.host.sh(&format!("ip link set tap0 txqueuelen {new}"));
                 return new < old;
             }
