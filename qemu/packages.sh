@@ -1,25 +1,37 @@
 # shellcheck shell=bash
 # Sourced by the scripts that install what they need.
 
+export PATH=$PATH:/usr/sbin:/sbin
+
 say() { printf '==> %s\n' "$*" >&2; }
 
 as_root() {
     if [ "$(id -u)" = 0 ]; then "$@"; else sudo "$@"; fi
 }
 
-# Has cargo run tests and benchmarks as root, since they make network namespaces.
-run_as_root_under_cargo() {
-    [ "$(id -u)" = 0 ] && return
-    local target
-    target=$(rustc -vV | sed -n 's/^host: //p' | tr 'a-z-' 'A-Z_')
-    export "CARGO_TARGET_${target}_RUNNER=sudo -E env PATH=$PATH:/usr/sbin:/sbin"
+# The variables that steer the tests and benchmarks, for `env`.
+rig_variables() {
+    local name
+    variables=()
+    for name in PATH "${!SOAK_@}" "${!VHOST_USER_TAP@}" "${!RUST_@}"; do variables+=("$name=${!name}"); done
+}
+
+# Runs a test or a benchmark as root, since it makes network namespaces.
+rig_as_root() {
+    rig_variables
+    as_root env "${variables[@]}" "$@"
+}
+
+# cargo_program test|bench OPTION...: builds one test or benchmark, and prints its path.
+cargo_program() {
+    cargo "$@" --locked --workspace --config 'target."cfg(all())".runner="echo"' | cut -d' ' -f1
 }
 
 # need COMMAND:PACKAGE...: installs the packages of the commands that are missing.
 need() {
     local pair missing=()
     for pair in "$@"; do
-        PATH=$PATH:/usr/sbin:/sbin command -v "${pair%%:*}" > /dev/null || missing+=("${pair#*:}")
+        command -v "${pair%%:*}" > /dev/null || missing+=("${pair#*:}")
     done
     [ ${#missing[@]} = 0 ] && return
     if ! command -v apt-get > /dev/null; then

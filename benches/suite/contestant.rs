@@ -1,19 +1,45 @@
-//! Real guests behind different backends, side by side in one namespace.
+//! What moves a guest's frames, and real guests behind several of those in one namespace.
 
-use std::path::Path;
+use std::fs::File;
 
+use qemu_guest::{GUEST, Nic, Qemu, Vm};
 use rig::sys::{self, IFF_BACKPRESSURE, TAP_FLAGS};
-use rig::{Backend, Host};
+use rig::{Backend, Card, Driver, Guest, Host, KernelFeature, TAP, VhostNet, VhostUser};
 use serde_json::json;
-use vm::{GUEST, Nic, Qemu, Vm};
 
-/// What moves a real guest's frames.
 #[derive(Clone, Copy)]
 pub enum Mover {
     Backend(&'static str),
     /// QEMU's own, or the kernel's; with or without `IFF_BACKPRESSURE`.
     QemuTap(bool),
     VhostNet(bool),
+}
+
+impl Mover {
+    /// Whether this kernel can do what it stands for.
+    pub fn is_available(self) -> bool {
+        !matches!(self, Self::VhostNet(_)) || KernelFeature::VhostNet.is_present()
+    }
+
+    /// A software guest on [`TAP`].
+    pub fn card(self, host: &Host, driver: Driver) -> Box<dyn Card> {
+        match self {
+            Self::Backend(options) => {
+                let backend = Backend::start(host, options);
+                Box::new(VhostUser { guest: Guest::with(&backend, driver), backend })
+            }
+            Self::VhostNet(flag) => {
+                let card = VhostNet::start(&open_queue(TAP, flag), &driver);
+                host.sh(&format!("ip link set {TAP} up"));
+                Box::new(card)
+            }
+            Self::QemuTap(_) => unreachable!("QEMU serves only its own guest"),
+        }
+    }
+}
+
+fn open_queue(device: &str, flag: bool) -> File {
+    sys::open_tap(device, TAP_FLAGS | if flag { IFF_BACKPRESSURE } else { 0 })
 }
 
 /// A guest that is paused except during its turn.
@@ -25,34 +51,21 @@ pub struct Contestant {
 }
 
 impl Contestant {
-    /// Returns `None` if this machine lacks the mover.
-    pub fn boot(host: &Host, index: usize, name: &'static str, mover: Mover) -> Option<Self> {
+    fn boot(host: &Host, index: usize, name: &'static str, mover: Mover) -> Self {
         let device = format!("tap{index}");
-        let boot = |nic: Nic<'_>| Vm::boot(host, &Qemu::Ten.into(), &nic);
-        let queue =
-            |flag| sys::open_tap(&device, TAP_FLAGS | if flag { IFF_BACKPRESSURE } else { 0 });
+        let boot = |nic: Nic<'_>| Vm::boot(host, &Qemu::Ten.into(), &[nic]);
         let (mut vm, backend) = match mover {
             Mover::Backend(options) => {
                 let backend = Backend::start_on(host, &device, options);
                 (boot(Nic::Connect(&backend.socket)), Some(backend))
             }
-            Mover::VhostNet(_) if !Path::new("/dev/vhost-net").exists() => return None,
-            Mover::VhostNet(flag) | Mover::QemuTap(flag) => {
-                let queue = queue(flag);
-                (
-                    boot(if matches!(mover, Mover::QemuTap(_)) {
-                        Nic::Tap(&queue)
-                    } else {
-                        Nic::VhostNet(&queue)
-                    }),
-                    None,
-                )
-            }
+            Mover::QemuTap(flag) => (boot(Nic::Tap(&open_queue(&device, flag))), None),
+            Mover::VhostNet(flag) => (boot(Nic::VhostNet(&open_queue(&device, flag))), None),
         };
-        vm::address_host(host, &device);
+        qemu_guest::address_host(host, &device);
         vm.sh("iperf3 --server --daemon");
         vm.execute("stop", json!({}));
-        Some(Self { name, device, vm, _backend: backend })
+        Self { name, device, vm, _backend: backend }
     }
 
     /// All guests have the same address, so the route says whose turn it is.
@@ -66,6 +79,14 @@ impl Contestant {
 }
 
 impl crate::Run<'_> {
+    /// Whether a measurement is wanted, and this kernel allows it. If only the first, it says so.
+    pub fn fields(&mut self, case: &str, name: &str, mover: Mover, metric: &str) -> bool {
+        if self.wants(case, name) {
+            self.unavailable(case, name, metric);
+        }
+        self.wants(case, name) && mover.is_available()
+    }
+
     /// Boots those of `movers` that are wanted in any of `cases`.
     pub fn boot(
         &mut self,
@@ -76,12 +97,11 @@ impl crate::Run<'_> {
     ) -> Vec<Contestant> {
         let mut contestants = Vec::new();
         for (index, &(name, mover)) in movers.iter().enumerate() {
-            let cases: Vec<_> =
-                cases.iter().map(AsRef::as_ref).filter(|case| self.wants(case, name)).collect();
-            if !cases.is_empty() {
+            let fielded =
+                cases.iter().filter(|case| self.fields(case.as_ref(), name, mover, metric));
+            if fielded.count() > 0 {
                 eprintln!("{}: booting a guest for {name}", self.scenario);
-                contestants.extend(Contestant::boot(host, index, name, mover));
-                cases.iter().for_each(|case| self.unavailable(case, name, metric));
+                contestants.push(Contestant::boot(host, index, name, mover));
             }
         }
         contestants

@@ -5,13 +5,16 @@ use std::os::unix::net::UnixStream;
 use std::process::{Command, Stdio};
 use std::time::{Duration, Instant};
 
-use nix::sys::signal::SIGCONT;
 use rig::protocol::FrontEnd;
 use rig::sys::{self, IFF_BACKPRESSURE, TAP_FLAGS};
-use rig::{Backend, Driver, Guest, Host, Process, TAP, Wire, frame, wait_for, wait_until};
+use rig::{
+    Backend, Card, Driver, Guest, Host, Process, TAP, VhostUser, Wire, frame, lab, wait_for,
+    wait_until,
+};
 
+use crate::Run;
+use crate::contestant::Mover;
 use crate::reference::Reference;
-use crate::{Run, isolated};
 
 pub const TIME: &str = "ns/frame";
 pub const BARE: &str = "bare loop";
@@ -74,7 +77,8 @@ impl Timing {
 }
 
 fn count(len: usize) -> usize {
-    FRAMES.min((128 << 20) / len) / 64 * 64
+    let frames = lab::scaled(FRAMES.min((128 << 20) / len) as u64);
+    usize::try_from(frames).unwrap() / 64 * 64
 }
 
 fn prepare(host: &Host, Case { ring, .. }: Case) {
@@ -103,12 +107,12 @@ fn bare(moves: &mut impl FnMut(usize), case: Case) -> Timing {
     Timing(frames, time, 0)
 }
 
-fn receive(process: &Process, guest: &mut Guest, case: Case) -> Timing {
-    process.freeze();
+fn receive(card: &mut dyn Card, case: Case) -> Timing {
+    card.pause();
     fill(case);
-    process.signal(SIGCONT);
-    let (rx, frames) = (&mut guest.rx[0], count(case.len));
-    let patience = Duration::from_millis(200);
+    card.resume();
+    let (rx, frames) = (card.rx(), count(case.len));
+    let patience = lab::stretched(Duration::from_millis(200));
     if rx.receive_within(patience).is_none() {
         return Timing(0, Duration::ZERO, frames);
     }
@@ -120,8 +124,8 @@ fn receive(process: &Process, guest: &mut Guest, case: Case) -> Timing {
     Timing(received - 1, start.elapsed() - waited, frames - received)
 }
 
-fn send(host: &Host, guest: &mut Guest, len: usize) -> Timing {
-    let (tx, frames) = (&mut guest.tx[0], count(len));
+fn send(host: &Host, card: &mut dyn Card, len: usize) -> Timing {
+    let (tx, frames) = (card.tx(), count(len));
     let written = || usize::try_from(host.link(TAP, "statistics/rx_packets")).unwrap();
     let (before, start) = (written(), Instant::now());
     let mut left = frames;
@@ -151,27 +155,21 @@ fn rounds(mut round: impl FnMut() -> Timing) -> Timing {
     }
 }
 
-fn through(
-    host: &Host,
-    process: &Process,
-    front_end: FrontEnd,
-    protocol: u64,
-    case: Case,
-) -> Timing {
-    let Case { rx, len, .. } = case;
+fn driver(Case { len, .. }: Case) -> Driver {
     // Linux grows its buffers to a page for large frames.
     let rx_layout = vec![if len > 1514 { 4096 } else { 1536 }];
-    let driver =
-        Driver { polls: true, copied: 12, rx_layout, tx_len: len, protocol, ..Driver::default() };
-    let mut guest = Guest::over(front_end, driver);
+    Driver { polls: true, copied: 12, rx_layout, tx_len: len, ..Driver::default() }
+}
+
+fn through(host: &Host, card: &mut dyn Card, case: Case) -> Timing {
     prepare(host, case);
-    if rx {
-        return rounds(|| receive(process, &mut guest, case));
+    if case.rx {
+        return rounds(|| receive(card, case));
     }
-    let frame = frame::build(1, 0, len);
-    (0..guest.driver.ring_size).for_each(|_| guest.tx[0].push([0; 10], &frame));
-    guest.tx[0].drain();
-    rounds(|| send(host, &mut guest, len))
+    let (frame, tx) = (frame::build(1, 0, case.len), card.tx());
+    (0..tx.queue.size).for_each(|_| tx.push([0; 10], &frame));
+    tx.drain();
+    rounds(|| send(host, card, case.len))
 }
 
 fn peer(host: &Host, command: &str, case: Case) -> Timing {
@@ -190,19 +188,27 @@ fn peer(host: &Host, command: &str, case: Case) -> Timing {
         process.expect_log("Press enter to exit");
     }
     // Without protocol features, so that nothing is asked of it that it may lack.
-    through(host, &process, front_end, 0, case)
+    let guest = Guest::over(front_end, Driver { protocol: 0, ..driver(case) });
+    through(host, &mut VhostUser { guest, backend: process }, case)
 }
 
 enum Contestant {
     Loop(Reference),
     Backend(&'static str),
+    VhostNet,
     Peer(String),
 }
 
+const VHOST_NET: Mover = Mover::VhostNet(true);
+
 impl Contestant {
     fn record(&self, run: &mut Run<'_>, name: &str, case: Case) {
-        if run.wants(case.name, name) {
-            let Timing(frames, time, lost) = isolated(|host| self.time(host, case));
+        let wanted = match self {
+            Self::VhostNet => run.fields(case.name, name, VHOST_NET, TIME),
+            _ => run.wants(case.name, name),
+        };
+        if wanted {
+            let Timing(frames, time, lost) = Host::isolated(|host| self.time(host, case));
             let time = (frames > 0).then(|| (TIME, time.as_secs_f64() * 1e9 / frames as f64));
             let lost = ("% dropped", 100.0 * lost as f64 / (frames + lost) as f64);
             run.record(case.name, name, &Vec::from_iter(time.into_iter().chain([lost])));
@@ -221,7 +227,14 @@ impl Contestant {
             }
             Self::Backend(options) => {
                 let backend = Backend::start(host, &format!("--cpus 1 {options}"));
-                through(host, &backend, FrontEnd::connect(&backend.socket), u64::MAX, case)
+                let guest = Guest::over(FrontEnd::connect(&backend.socket), driver(case));
+                through(host, &mut VhostUser { guest, backend }, case)
+            }
+            Self::VhostNet => {
+                sys::pin([1]);
+                let mut card = VHOST_NET.card(host, driver(case));
+                sys::pin([0]);
+                through(host, &mut *card, case)
             }
             Self::Peer(command) => peer(host, command, case),
         }
@@ -237,6 +250,7 @@ pub fn measure(run: &mut Run<'_>) {
         ("bare, 256 buffers", Contestant::Loop(Reference::ManyBuffers)),
         ("bare io_uring", Contestant::Loop(Reference::Uring)),
         ("io plain", Contestant::Backend("--io plain")),
+        ("vhost-net", Contestant::VhostNet),
         ("testpmd", Contestant::Peer(TESTPMD.into())),
     ];
     contestants.extend(
@@ -249,7 +263,8 @@ pub fn measure(run: &mut Run<'_>) {
         for case in CASES {
             for (name, contestant) in &contestants {
                 // Those that no target depends on have fewer repeats, and some differ only in RX.
-                let minor = !matches!(*name, BARE | "backend" | "rx-limit off" | "peer");
+                let minor =
+                    !matches!(*name, BARE | "backend" | "rx-limit off" | "vhost-net" | "peer");
                 let rx_only = matches!(*name, "rx-limit off" | "aqm");
                 if (!minor || repeat < 3) && (!rx_only || case.rx) {
                     contestant.record(run, name, case);

@@ -3,38 +3,45 @@
 use std::thread;
 use std::time::{Duration, Instant};
 
-use rig::{Backend, Guest, Host, TAP, Wire, frame, sys};
-use vm::traffic;
+use qemu_guest::traffic;
+use rig::{Driver, Drops, Host, KernelFeature, TAP, Wire, frame, lab, sys};
 
+use crate::Run;
 use crate::contestant::Mover;
+use crate::flood::{QDISC_DROPS, TAP_DROPS};
 use crate::results::{median, percentile};
-use crate::{Run, isolated};
 
 pub const PACED: &str = "paced guest";
+pub const REAL: &str = "ping, real guest";
 pub const MEDIAN: &str = "median ms";
 pub const RATE: &str = "k frames/s";
 pub const LOST: &str = "lost/s";
 pub const PROBES: &str = "% probes back";
 const TAIL: &str = "99th % ms";
 
-const GUEST_RATE: u32 = 50_000;
+const GUEST_RATE: u64 = 50_000;
 const WARM_UP: Duration = Duration::from_millis(300);
 const DURATION: Duration = Duration::from_millis(1500);
 const PROBE_FLOW: u16 = 2;
 
 const AQM: &str = "aqm";
-const MODES: [(&str, &str); 4] = [
-    ("stock", "--backpressure off --rx-limit off --txqueuelen 1000"),
-    ("backend", ""),
-    ("txqueuelen 16", "--txqueuelen 16"),
-    (AQM, "--backpressure off --aqm fq-codel"),
+const MODES: [(&str, Mover); 4] = [
+    ("stock", Mover::Backend("--backpressure off --rx-limit off --txqueuelen 1000")),
+    ("backend", Mover::Backend("")),
+    ("txqueuelen 16", Mover::Backend("--txqueuelen 16")),
+    (AQM, Mover::Backend("--backpressure off --aqm fq-codel")),
 ];
-const VARIANTS: [(&str, &str); 4] = [
-    ("mixed sizes", ""),
-    ("rx-limit off", "--rx-limit off"),
-    ("rx-limit 8", "--rx-limit 8"),
-    ("txqueuelen 1000", "--txqueuelen 1000"),
+const VARIANTS: [(&str, Mover); 8] = [
+    ("mixed sizes", Mover::Backend("")),
+    ("qdisc pfifo", Mover::Backend("--qdisc pfifo")),
+    ("rx-limit off", Mover::Backend("--rx-limit off")),
+    ("rx-limit 8", Mover::Backend("--rx-limit 8")),
+    ("txqueuelen 1000", Mover::Backend("--txqueuelen 1000")),
+    ("vhost-net, off", Mover::VhostNet(false)),
+    ("vhost-net", Mover::VhostNet(true)),
+    (SHORT_VHOST_NET, Mover::VhostNet(true)),
 ];
+const SHORT_VHOST_NET: &str = "vhost-net, ring 64";
 
 fn delays(milliseconds: &[f64], probes: usize) -> [(&'static str, f64); 3] {
     [
@@ -44,89 +51,92 @@ fn delays(milliseconds: &[f64], probes: usize) -> [(&'static str, f64); 3] {
     ]
 }
 
-/// Puts the probes in a higher HTB class, except for the built-in queue, which must pass them as a
-/// flow of their own.
+fn rates(received: f64, lost: u64, drops: Drops, time: Duration) -> [(&'static str, f64); 4] {
+    let rate = |frames: u64| frames as f64 / time.as_secs_f64();
+    [
+        (RATE, received / 1e3),
+        (LOST, rate(lost)),
+        (TAP_DROPS, rate(drops.tap)),
+        (QDISC_DROPS, rate(drops.qdisc)),
+    ]
+}
+
+/// fq_codel and the built-in queue must pass the probes as a flow of their own. A fifo cannot, so
+/// it gives way to HTB, with a higher class for them.
 fn favour_probes(host: &Host, mode: &str, device: &str) {
+    if mode.starts_with("vhost-net") && KernelFeature::FqCodel.is_present() {
+        host.sh(&format!("tc qdisc replace dev {device} root fq_codel"));
+    }
+    if mode == SHORT_VHOST_NET {
+        host.sh(&format!("ip link set {device} txqueuelen 64"));
+    }
     if mode != AQM {
-        traffic::prioritise(host, device);
+        traffic::favour_sparse_flows(host, device);
     }
 }
 
 /// The guest has CPU 0, and works for a fixed time on each frame, so time spent starving is lost.
-fn paced(host: &Host, mode: &str, options: &str, lens: &[usize]) -> Vec<(&'static str, f64)> {
+fn paced(host: &Host, mode: &str, mover: Mover, lens: &[usize]) -> Vec<(&'static str, f64)> {
+    let guest_rate = u32::try_from(lab::scaled(GUEST_RATE)).unwrap();
+    let [warm_up, end] = [WARM_UP, WARM_UP + DURATION].map(lab::stretched);
     sys::pin([1]);
-    let backend = Backend::start(host, options);
-    let mut guest = Guest::connect(&backend);
+    let mut card = mover.card(host, Driver::default());
     favour_probes(host, mode, TAP);
     let (start, mut milliseconds, mut timed) = (Instant::now(), Vec::new(), 0);
     let (sent, probes) = thread::scope(|scope| {
-        let flood = scope.spawn(|| {
-            Wire::sender(TAP).in_class(0x20).flood(
-                1,
-                lens,
-                Some(4 * GUEST_RATE),
-                WARM_UP + DURATION,
-            )
-        });
+        let flood = scope
+            .spawn(|| Wire::sender(TAP).in_class(0x20).flood(1, lens, Some(4 * guest_rate), end));
         let probes = scope.spawn(|| {
             let wire = Wire::sender(TAP).in_class(0x10);
-            thread::sleep(WARM_UP);
+            thread::sleep(warm_up);
             let probe = |number| {
                 wire.send_flow(PROBE_FLOW, number..number + 1, frame::MIN);
-                thread::sleep(Duration::from_millis(2));
+                thread::sleep(lab::stretched(Duration::from_millis(2)));
             };
-            (0..).take_while(|_| start.elapsed() < WARM_UP + DURATION).map(probe).count()
+            (0..).take_while(|_| start.elapsed() < end).map(probe).count()
         });
         sys::pin([0]);
-        while let Some(received) = guest.rx[0].receive_within(Duration::from_millis(200)) {
+        let quiet = lab::stretched(Duration::from_millis(200));
+        while let Some(received) = card.rx().receive_within(quiet) {
             let taken = Instant::now();
             if frame::flow(received.frame()) == PROBE_FLOW {
                 milliseconds.push(frame::age(received.frame()).as_secs_f64() * 1e3);
             }
-            timed += u32::from((WARM_UP..WARM_UP + DURATION).contains(&(taken - start)));
-            while taken.elapsed() < Duration::from_secs(1) / GUEST_RATE {}
+            timed += u32::from((warm_up..end).contains(&(taken - start)));
+            while taken.elapsed() < Duration::from_secs(1) / guest_rate {}
         }
         (flood.join().unwrap(), probes.join().unwrap())
     });
-    let lost = sent + probes as u64 - guest.rx[0].frames;
-    let rates = [
-        (RATE, f64::from(timed) / DURATION.as_secs_f64() / 1e3),
-        (LOST, lost as f64 / (WARM_UP + DURATION).as_secs_f64()),
-    ];
-    [&delays(&milliseconds, probes)[..], &rates].concat()
+    let lost = sent + probes as u64 - card.rx().frames;
+    let received = f64::from(timed) / (end - warm_up).as_secs_f64();
+    [&delays(&milliseconds, probes)[..], &rates(received, lost, host.drops(TAP), end)].concat()
+}
+
+fn real_guests(host: &Host, run: &mut Run<'_>) {
+    let mut contestants = run.boot(host, &[REAL], MEDIAN, &MODES);
+    for contestant in &contestants {
+        favour_probes(host, contestant.name, &contestant.device);
+    }
+    let duration = lab::stretched(DURATION);
+    for _ in run.repeats(3) {
+        for contestant in &mut contestants {
+            let trial =
+                contestant.turn(host, |vm, device| traffic::Trial::run(host, vm, device, duration));
+            let received = trial.received as f64 / duration.as_secs_f64();
+            let rates = rates(received, trial.lost(), trial.drops, duration);
+            let delays = delays(&trial.pings, traffic::Trial::PINGS);
+            run.record(REAL, contestant.name, &[&delays[..], &rates].concat());
+        }
+    }
 }
 
 pub fn measure(run: &mut Run<'_>) {
-    for (name, options) in run.repeats(3).flat_map(|_| MODES.iter().chain(&VARIANTS)) {
-        if run.wants(PACED, name) {
+    for &(name, mover) in run.repeats(3).flat_map(|_| MODES.iter().chain(&VARIANTS)) {
+        if run.fields(PACED, name, mover, MEDIAN) {
             let lens: &[usize] =
-                if *name == "mixed sizes" { &[60, 1514, 60, 576, 1514] } else { &[60] };
-            run.record(PACED, name, &isolated(|host| paced(host, name, options, lens)));
+                if name == "mixed sizes" { &[60, 1514, 60, 576, 1514] } else { &[60] };
+            run.record(PACED, name, &Host::isolated(|host| paced(host, name, mover, lens)));
         }
     }
-    isolated(|host| {
-        const CASE: &str = "ping, real guest";
-        let mut contestants = run.boot(
-            host,
-            &[CASE],
-            MEDIAN,
-            &MODES.map(|(name, options)| (name, Mover::Backend(options))),
-        );
-        for contestant in &contestants {
-            favour_probes(host, contestant.name, &contestant.device);
-        }
-        for _ in run.repeats(3) {
-            for contestant in &mut contestants {
-                let trial = contestant
-                    .turn(host, |vm, device| traffic::Trial::run(host, vm, device, DURATION));
-                let rate = |frames: u64| frames as f64 / DURATION.as_secs_f64();
-                let rates = [(RATE, rate(trial.received) / 1e3), (LOST, rate(trial.lost()))];
-                run.record(
-                    CASE,
-                    contestant.name,
-                    &[&delays(&trial.pings, traffic::Trial::PINGS)[..], &rates].concat(),
-                );
-            }
-        }
-    });
+    Host::isolated(|host| real_guests(host, run));
 }

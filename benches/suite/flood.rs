@@ -1,21 +1,24 @@
-//! The kernel authors' table: frames received and lost under a flood of the shortest frames.
+//! Frames received and lost under a flood of the shortest frames, from sockets that block.
 
 use std::thread;
 use std::time::{Duration, Instant};
 
-use rig::{Backend, Driver, Guest, Host, TAP};
-use vm::traffic;
+use qemu_guest::traffic;
+use rig::{Driver, Drops, Host, TAP, lab};
 
+use crate::Run;
 use crate::contestant::Mover;
-use crate::{Run, isolated, pktgen};
 
 pub const RECEIVED: &str = "k received/s";
 pub const LOST: &str = "lost/s";
+pub const TAP_DROPS: &str = "TAP dropped/s";
+pub const QDISC_DROPS: &str = "qdisc dropped/s";
 const DURATION: Duration = Duration::from_millis(700);
 
-const MOVERS: [(&str, Mover); 7] = [
+const MOVERS: [(&str, Mover); 8] = [
     ("backend", Mover::Backend("")),
     ("backend, off", Mover::Backend("--backpressure off")),
+    ("qdisc pfifo", Mover::Backend("--qdisc pfifo")),
     ("rx-limit off", Mover::Backend("--rx-limit off")),
     ("QEMU tap", Mover::QemuTap(true)),
     ("QEMU tap, off", Mover::QemuTap(false)),
@@ -27,30 +30,48 @@ const MOVERS: [(&str, Mover); 7] = [
 const FLAG_ALONE: (&str, Mover) =
     ("flag alone", Mover::Backend("--txqueuelen 1000 --qdisc pfifo_fast"));
 
-/// Returns the frames sent, and the time taken.
-fn send(device: &str, senders: u16) -> (u64, Duration) {
-    let flood = if pktgen::is_available() { pktgen::flood } else { traffic::flood };
-    let start = Instant::now();
-    (flood(device, senders, DURATION), start.elapsed())
+/// One flood, from its sender's side.
+pub struct Flood {
+    device: String,
+    before: Drops,
+    sent: u64,
+    time: Duration,
 }
 
-fn metrics((sent, time): (u64, Duration), received: u64) -> [(&'static str, f64); 2] {
-    let rate = |frames: u64| frames as f64 / time.as_secs_f64();
-    [(RECEIVED, rate(received) / 1e3), (LOST, rate(sent.saturating_sub(received)))]
+impl Flood {
+    /// Runs `send`, which returns how many frames it offered to `device`.
+    pub fn time(host: &Host, device: &str, send: impl FnOnce() -> u64) -> Self {
+        let (before, start) = (host.drops(device), Instant::now());
+        Self { device: device.into(), before, sent: send(), time: start.elapsed() }
+    }
+
+    /// Call it once the flood has drained.
+    pub fn metrics(&self, host: &Host, received: u64) -> [(&'static str, f64); 4] {
+        let rate = |frames: u64| frames as f64 / self.time.as_secs_f64();
+        let drops = host.drops(&self.device) - self.before;
+        [
+            (RECEIVED, rate(received) / 1e3),
+            (LOST, rate(self.sent.saturating_sub(received))),
+            (TAP_DROPS, rate(drops.tap)),
+            (QDISC_DROPS, rate(drops.qdisc)),
+        ]
+    }
+}
+
+fn send(host: &Host, device: &str, senders: u16) -> Flood {
+    Flood::time(host, device, || traffic::flood(device, senders, lab::stretched(DURATION)))
 }
 
 /// The guest sleeps on interrupts and reads only headers, like one that drops with XDP.
-fn software(host: &Host, options: &str, senders: u16) -> [(&'static str, f64); 2] {
-    let backend = Backend::start(host, options);
-    let mut guest = Guest::with(&backend, Driver { copied: 12, ..Driver::default() });
-    let sent = thread::scope(|scope| {
-        let sender = scope.spawn(|| send(TAP, senders));
-        while guest.rx[0].receive_within(Duration::from_millis(100)).is_some()
-            || !sender.is_finished()
-        {}
+fn software(host: &Host, mover: Mover, senders: u16) -> [(&'static str, f64); 4] {
+    let mut card = mover.card(host, Driver { copied: 12, ..Driver::default() });
+    let flood = thread::scope(|scope| {
+        let sender = scope.spawn(|| send(host, TAP, senders));
+        let quiet = lab::stretched(Duration::from_millis(100));
+        while card.rx().receive_within(quiet).is_some() || !sender.is_finished() {}
         sender.join().unwrap()
     });
-    metrics(sent, guest.rx[0].frames)
+    flood.metrics(host, card.rx().frames)
 }
 
 fn case(guest: &str, senders: u16) -> String {
@@ -62,20 +83,21 @@ pub fn measure(run: &mut Run<'_>) {
     for senders in run.repeats(15).flat_map(|repeat| if repeat < 5 { 1..=2 } else { 1..=1 }) {
         let case = case("software", senders);
         for (name, mover) in MOVERS.into_iter().chain([FLAG_ALONE]) {
-            if let (Mover::Backend(options), true) = (mover, run.wants(&case, name)) {
-                run.record(&case, name, &isolated(|host| software(host, options, senders)));
+            if !matches!(mover, Mover::QemuTap(_)) && run.fields(&case, name, mover, RECEIVED) {
+                run.record(&case, name, &Host::isolated(|host| software(host, mover, senders)));
             }
         }
     }
-    isolated(|host| {
+    Host::isolated(|host| {
         let cases = [1, 2].map(|senders| case("real", senders));
         let mut contestants = run.boot(host, &cases, RECEIVED, &MOVERS);
         for (case, senders) in run.repeats(5).flat_map(|_| cases.iter().zip(1..)) {
             for contestant in &mut contestants {
                 if run.wants(case, contestant.name) {
-                    let (sent, received) = contestant
-                        .turn(host, |vm, device| traffic::count(vm, || send(device, senders)));
-                    run.record(case, contestant.name, &metrics(sent, received));
+                    let (flood, received) = contestant.turn(host, |vm, device| {
+                        traffic::count(vm, || send(host, device, senders))
+                    });
+                    run.record(case, contestant.name, &flood.metrics(host, received));
                 }
             }
         }

@@ -5,6 +5,7 @@
 
 mod contestant;
 mod cost;
+mod coupling;
 mod delay;
 mod flood;
 mod overhead;
@@ -20,7 +21,9 @@ use std::path::PathBuf;
 use std::time::Instant;
 
 use clap::{Parser, ValueEnum};
-use rig::Host;
+use itertools::Itertools;
+use qemu_guest::Accelerator;
+use rig::{kernel_release, lab};
 
 use results::Results;
 
@@ -37,6 +40,8 @@ enum Scenario {
     Overhead,
     /// The delay of urgent frames behind a flood
     Delay,
+    /// pktgen into a guest that drops in XDP, for QEMU's tap, vhost-net and the backend
+    Coupling,
 }
 
 #[derive(Debug, Parser)]
@@ -59,9 +64,44 @@ struct Options {
     /// Where the results go
     #[arg(long, value_name = "DIRECTORY", default_value = "target/bench")]
     output: PathBuf,
+    /// Run in the lab, and not only what this host's kernel cannot run
+    #[arg(long)]
+    lab: bool,
+    /// Run in the lab on this kernel, as qemu/lab takes it
+    #[arg(long, value_name = "PATH")]
+    kernel: Option<String>,
     /// Passed by `cargo bench`; `cargo test` leaves it out, and nothing is run
     #[arg(long, hide = true)]
     bench: bool,
+    /// Prints the lab's kernel, the output directory and the scenarios that need the lab, a line each
+    #[arg(long, hide = true)]
+    plan_lab: bool,
+    /// In the lab, the scenarios that it was started for
+    #[arg(long, hide = true, value_delimiter = ',')]
+    planned: Vec<Scenario>,
+    #[command(flatten)]
+    coupling: coupling::Options,
+}
+
+/// Where `benches/run` finds the lab's results.
+const LAB_OUTPUT: &str = "target/lab/bench";
+
+impl Options {
+    /// The scenarios to run here, and those to leave to the lab.
+    fn split(&self) -> (Vec<Scenario>, Vec<Scenario>) {
+        let asked = if self.planned.is_empty() { &self.scenarios } else { &self.planned };
+        let wanted =
+            Scenario::value_variants().iter().filter(|one| asked.is_empty() || asked.contains(one));
+        let forced = (self.lab || self.kernel.is_some()) && !lab::is_inside();
+        wanted.partition(|scenario| !forced && self.lacking(**scenario).is_empty())
+    }
+
+    fn lacking(&self, scenario: Scenario) -> Vec<rig::KernelFeature> {
+        let mut needs =
+            if scenario == Scenario::Coupling { self.coupling.needs() } else { Vec::new() };
+        needs.retain(|feature| !feature.is_present());
+        needs
+    }
 }
 
 /// What a scenario gets.
@@ -100,14 +140,38 @@ impl Run<'_> {
     }
 }
 
-/// Runs `measure` in a network namespace of its own, and leaves the caller's CPUs as they are.
-fn isolated<T: Send>(measure: impl FnOnce(&Host) -> T + Send) -> T {
-    std::thread::scope(|scope| scope.spawn(|| measure(&Host::new("auto"))).join().unwrap())
+/// The line above the tables.
+fn machine() -> String {
+    let (kernel, guests) = (kernel_release(), Accelerator::best());
+    if lab::is_emulated() {
+        format!("Linux {kernel} in the lab. All is emulated, so the figures rank only roughly.\n\n")
+    } else {
+        let place = if lab::is_inside() { " in the lab" } else { "" };
+        format!("Linux {kernel}{place}, with real guests on {guests}.\n\n")
+    }
 }
 
 fn main() {
-    let options = Options::parse();
+    let mut options = Options::parse();
     if !options.bench {
+        return;
+    }
+    let (here, elsewhere) = options.split();
+    if options.plan_lab {
+        let kernel = options.kernel.as_deref().unwrap_or("7.3");
+        return println!("{kernel}\n{}\n{}", options.output.display(), elsewhere.iter().join(","));
+    }
+    if !options.planned.is_empty() {
+        options.output = LAB_OUTPUT.into();
+    }
+    for scenario in elsewhere {
+        let lacking = options.lacking(scenario).iter().join(", ");
+        if !lacking.is_empty() {
+            eprintln!("{scenario} cannot run on this kernel, which lacks {lacking}");
+            assert!(!lab::is_inside(), "nor is there another kernel to try");
+        }
+    }
+    if here.is_empty() {
         return;
     }
     assert!(
@@ -117,20 +181,19 @@ fn main() {
     std::fs::create_dir_all(&options.output).unwrap();
     let (start, mut results) = (Instant::now(), Results::default());
     let recording = options.profile.then(|| profile::Recording::start(&options.output));
-    for &scenario in Scenario::value_variants() {
-        if options.scenarios.is_empty() || options.scenarios.contains(&scenario) {
-            let measure = match scenario {
-                Scenario::Cost => cost::measure,
-                Scenario::Flood => flood::measure,
-                Scenario::Tcp => tcp::measure,
-                Scenario::Overhead => overhead::measure,
-                Scenario::Delay => delay::measure,
-            };
-            measure(&mut Run { options: &options, results: &mut results, scenario });
-        }
+    for scenario in here {
+        let measure = match scenario {
+            Scenario::Cost => cost::measure,
+            Scenario::Flood => flood::measure,
+            Scenario::Tcp => tcp::measure,
+            Scenario::Overhead => overhead::measure,
+            Scenario::Delay => delay::measure,
+            Scenario::Coupling => coupling::measure,
+        };
+        measure(&mut Run { options: &options, results: &mut results, scenario });
     }
 
-    let report = format!("{}{}", results.tables(), targets::table(&results));
+    let report = format!("{}{}{}", machine(), results.tables(), targets::table(&results));
     print!("{report}");
     std::fs::write(options.output.join("results.md"), report).unwrap();
     std::fs::write(options.output.join("results.json"), format!("{:#}\n", results.json())).unwrap();
@@ -139,9 +202,8 @@ fn main() {
     if let Some(recording) = recording {
         recording.finish();
     }
-    println!(
-        "Took {} s. The table, JSON and plots are in {}.",
-        start.elapsed().as_secs(),
-        options.output.display()
-    );
+    println!("Took {} s.", start.elapsed().as_secs());
+    if options.planned.is_empty() {
+        println!("The table, JSON and plots are in {}.", options.output.display());
+    }
 }

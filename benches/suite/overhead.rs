@@ -7,8 +7,8 @@ use std::time::{Duration, Instant};
 use nix::sys::signal::{SIGCONT, SIGINT};
 use rig::{Backend, Driver, Guest, Host, Process, TAP, Wire, frame, sys};
 
+use crate::Run;
 use crate::results::median;
-use crate::{Run, isolated};
 
 pub const ROUND_TRIP: &str = "round trip us";
 pub const MEMORY: &str = "MiB/pair";
@@ -66,7 +66,7 @@ fn busy(host: &Host, options: &str, direction: &str) -> Metrics {
     let mut guest = Guest::with(&backend, Driver { copied: 12, ..Driver::default() });
     let mut flood = |duration| match direction {
         "rx" => thread::scope(|scope| {
-            scope.spawn(|| vm::traffic::flood(TAP, 1, duration));
+            scope.spawn(|| qemu_guest::traffic::flood(TAP, 1, duration));
             while guest.rx[0].receive_within(Duration::from_millis(100)).is_some() {}
         }),
         _ => {
@@ -121,7 +121,7 @@ pub fn measure(run: &mut Run<'_>) {
                     measure: &(dyn Fn(&Host, &str) -> Metrics + Sync)| {
         for (name, options) in run.repeats(repeats).flat_map(|_| contestants) {
             if run.wants(case, name) {
-                run.record(case, name, &isolated(|host| measure(host, options)));
+                run.record(case, name, &Host::isolated(|host| measure(host, options)));
             }
         }
     };

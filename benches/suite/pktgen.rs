@@ -1,30 +1,33 @@
 //! The kernel's packet generator, which its authors measured backpressure with.
 
 use std::fs;
-use std::process::{Command, Stdio};
 use std::time::Duration;
 
 /// The calling thread's namespace, where `/proc/net` would be the main thread's.
 const DIRECTORY: &str = "/proc/thread-self/net/pktgen";
 
-pub fn is_available() -> bool {
-    let _ = Command::new("modprobe").arg("pktgen").stderr(Stdio::null()).status();
-    fs::exists(DIRECTORY).unwrap()
+/// How pktgen hands its frames to the device.
+#[derive(Clone, Copy, Debug, strum::Display)]
+#[strum(serialize_all = "snake_case")]
+pub enum Mode {
+    /// Its default: it passes the qdisc by, and waits while the queue is stopped.
+    StartXmit,
+    /// Through the qdisc, and it never waits.
+    QueueXmit,
 }
 
 fn write(file: &str, command: &str) {
     fs::write(format!("{DIRECTORY}/{file}"), format!("{command}\n")).unwrap();
 }
 
-/// Floods `device` with the rig's shortest frames, and returns how many were offered. In its
-/// default mode pktgen passes the qdisc by, and waits while the queue is stopped.
-pub fn flood(device: &str, senders: u16, duration: Duration) -> u64 {
+/// Floods `device` with the rig's shortest frames, and returns how many were offered.
+pub fn flood(device: &str, senders: u16, mode: Mode, duration: Duration) -> u64 {
     let names: Vec<_> = (0..senders).map(|cpu| format!("{device}@{cpu}")).collect();
     for (cpu, name) in names.iter().enumerate() {
         write(&format!("kpktgend_{cpu}"), &format!("add_device {name}"));
         let port = rig::frame::PORT;
         let settings = format!(
-            "count 100000000;pkt_size 60;dst 192.0.2.2;src_min 192.0.2.1;dst_mac 52:54:00:00:00:02;udp_dst_min {port};udp_dst_max {port}"
+            "xmit_mode {mode};count 1000000000;pkt_size 60;dst 192.0.2.2;src_min 192.0.2.1;dst_mac 52:54:00:00:00:02;udp_dst_min {port};udp_dst_max {port}"
         );
         settings.split(';').for_each(|setting| write(name, setting));
     }

@@ -15,7 +15,7 @@ const OTHERS: RGBColor = RGBColor(150, 150, 150);
 
 /// Bars of the time for each frame, relative to the bare loop.
 pub fn cost(results: &Results, path: &Path) -> Result<(), Box<dyn Error>> {
-    let shown = ["backend", "bare io_uring", "io plain", "testpmd", "peer"];
+    let shown = ["backend", "bare io_uring", "io plain", "vhost-net", "testpmd", "peer"];
     let rows = results
         .0
         .iter()
@@ -77,7 +77,10 @@ pub fn cost(results: &Results, path: &Path) -> Result<(), Box<dyn Error>> {
 /// The delay of each mode against the rate that its guest got.
 pub fn delay(results: &Results, path: &Path) -> Result<(), Box<dyn Error>> {
     let rows = results.0.iter().filter(|row| {
-        row.case == delay::PACED && row.metric == delay::MEDIAN && row.contestant != "mixed sizes"
+        row.case == delay::PACED
+            && row.metric == delay::MEDIAN
+            && !row.samples.is_empty()
+            && !matches!(&*row.contestant, "mixed sizes" | "qdisc pfifo")
     });
     let rate =
         |contestant| median(results.samples(["delay", delay::PACED, contestant, delay::RATE]));
@@ -87,13 +90,16 @@ pub fn delay(results: &Results, path: &Path) -> Result<(), Box<dyn Error>> {
     if points.is_empty() {
         return Ok(());
     }
+    let fastest = points.iter().map(|(_, point)| point.0).fold(0.0, f64::max);
+    let delays = || points.iter().map(|(_, point)| point.1);
+    let (least, most) = (delays().fold(f64::MAX, f64::min), delays().fold(0.0, f64::max));
     let area = SVGBackend::new(path, (720, 480)).into_drawing_area();
     area.fill(&WHITE)?;
     let mut chart = ChartBuilder::on(&area)
         .margin(10)
         .x_label_area_size(45)
         .y_label_area_size(60)
-        .build_cartesian_2d(0.0..62.0, (0.2..40.0).log_scale())?;
+        .build_cartesian_2d(0.0..1.3 * fastest, (least / 3.0..1.5 * most).log_scale())?;
     let mut mesh = chart.configure_mesh();
     mesh.light_line_style(WHITE)
         .label_style(FONT)

@@ -1,5 +1,7 @@
 //! The samples of a run, and their tables.
 
+use itertools::Itertools;
+use qemu_guest::Accelerator;
 use serde_json::{Value, json};
 
 /// The samples of one measurement. None means that it is not available on this machine.
@@ -42,11 +44,9 @@ pub fn summary(samples: &[f64]) -> String {
     }
 }
 
-fn distinct<T: PartialEq>(items: impl Iterator<Item = T>) -> Vec<T> {
-    items.fold(Vec::new(), |mut seen, item| {
-        seen.extend((!seen.contains(&item)).then_some(item));
-        seen
-    })
+/// Whether an emulator sets a scenario's pace: the lab's, or that of the guest in `coupling`.
+fn is_emulated(scenario: &str) -> bool {
+    rig::lab::is_emulated() || (scenario == "coupling" && Accelerator::best() == Accelerator::Tcg)
 }
 
 impl Results {
@@ -89,9 +89,9 @@ impl Results {
     /// A Markdown table for each scenario.
     pub fn tables(&self) -> String {
         let mut text = String::new();
-        for scenario in distinct(self.0.iter().map(|row| &row.scenario)) {
+        for scenario in self.0.iter().map(|row| &row.scenario).unique() {
             let rows = || self.0.iter().filter(|row| row.scenario == *scenario);
-            let metrics = distinct(rows().map(|row| row.metric.as_str()));
+            let metrics = rows().map(|row| row.metric.as_str()).unique().collect_vec();
             let mut lines = vec![
                 [&["case", "contestant"], &metrics[..]]
                     .concat()
@@ -99,9 +99,9 @@ impl Results {
                     .map(String::from)
                     .collect(),
             ];
-            for case in distinct(rows().map(|row| &row.case)) {
+            for case in rows().map(|row| &row.case).unique() {
                 for contestant in
-                    distinct(rows().filter(|row| row.case == *case).map(|row| &row.contestant))
+                    rows().filter(|row| row.case == *case).map(|row| &row.contestant).unique()
                 {
                     let cell = |metric: &&str| {
                         self.position([scenario, case, contestant, metric])
@@ -122,7 +122,7 @@ impl Results {
         let row = |row: &Row| {
             json!({
                 "scenario": row.scenario, "case": row.case, "contestant": row.contestant, "metric": row.metric,
-                "median": median(&row.samples), "samples": row.samples,
+                "median": median(&row.samples), "samples": row.samples, "emulated": is_emulated(&row.scenario),
             })
         };
         self.0.iter().map(row).collect()
@@ -140,8 +140,9 @@ pub fn markdown(title: &str, lines: &[Vec<String>]) -> String {
             cells.iter().zip(&widths).map(|(cell, width)| format!("{cell:width$}")).collect();
         format!("| {} |\n", cells.join(" | "))
     };
+    let label = if is_emulated(title) { " (emulated)" } else { "" };
     format!(
-        "## {title}\n\n{}\n",
+        "## {title}{label}\n\n{}\n",
         [&lines[0], &rule].into_iter().chain(&lines[1..]).map(line).collect::<String>()
     )
 }

@@ -77,7 +77,8 @@ pub fn table(results: &Results) -> String {
     ] {
         table.ratio(["flood", case, flood::RECEIVED], "backend", "backend, off", AtLeast(0.95));
         if case.ends_with("1 sender") {
-            table.value(["flood", case, flood::LOST], "backend", AtMost(0.0));
+            table.value(["flood", case, flood::TAP_DROPS], "backend", AtMost(0.0));
+            table.value(["flood", case, flood::LOST], "qdisc pfifo", AtMost(0.0));
             table.ratio(["flood", case, flood::RECEIVED], "backend", "rx-limit off", AtLeast(0.95));
         }
     }
@@ -97,9 +98,10 @@ pub fn table(results: &Results) -> String {
     for (contestant, least) in [("backend", 10.0), ("txqueuelen 16", 18.0)] {
         table.ratio(paced(delay::MEDIAN), "stock", contestant, AtLeast(least));
         table.ratio(paced(delay::RATE), contestant, "stock", AtLeast(0.95));
-        table.value(paced(delay::LOST), contestant, AtMost(0.0));
+        table.value(paced(flood::TAP_DROPS), contestant, AtMost(0.0));
         table.value(paced(delay::PROBES), contestant, AtLeast(100.0));
     }
+    table.value(paced(delay::LOST), "qdisc pfifo", AtMost(0.0));
     table.ratio(paced(delay::MEDIAN), "stock", "aqm", AtLeast(10.0));
     table.value(paced(delay::PROBES), "aqm", AtLeast(99.0));
     table.ratio(paced(delay::MEDIAN), "mixed sizes", "backend", AtMost(1.2));

@@ -1,10 +1,11 @@
 //! iperf3 into and out of a real guest.
 
+use qemu_guest::GUEST;
+use rig::Host;
 use serde_json::Value;
-use vm::GUEST;
 
+use crate::Run;
 use crate::contestant::Mover;
-use crate::{Run, isolated};
 
 pub const RATE: &str = "Gbit/s";
 
@@ -27,7 +28,7 @@ pub fn measure(run: &mut Run<'_>) {
             format!("{way}, {streams} stream{}", if *streams == 1 { "" } else { "s" })
         })
         .collect();
-    isolated(|host| {
+    Host::isolated(|host| {
         let mut contestants = run.boot(host, &cases, RATE, &MOVERS);
         for (case, ((_, flag), streams)) in run.repeats(5).flat_map(|_| cases.iter().zip(&runs)) {
             for contestant in &mut contestants {

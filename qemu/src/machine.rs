@@ -1,4 +1,4 @@
-//! Starting QEMU. It always emulates, since KVM cannot be relied on inside other VMs.
+//! Starting QEMU.
 
 use std::fs::{self, File};
 use std::path::{Path, PathBuf};
@@ -8,9 +8,10 @@ use std::sync::atomic::{AtomicU32, Ordering};
 use rig::{Host, Process, sys, wait_until};
 use serde_json::{Value, json};
 
+use crate::Accelerator;
 use crate::serial::{Monitor, Shell};
 
-fn project(path: &str) -> PathBuf {
+pub(crate) fn project(path: &str) -> PathBuf {
     let path = Path::new(env!("CARGO_MANIFEST_DIR")).join("..").join(path);
     assert!(path.exists(), "{} is missing; run qemu/setup --all", path.display());
     path
@@ -38,10 +39,8 @@ impl Qemu {
     }
 }
 
-/// What is behind the guest's network card.
+/// What is behind one of the guest's network cards.
 pub enum Nic<'a> {
-    /// It has none.
-    None,
     /// A vhost-user backend that listens here. QEMU reconnects to it.
     Connect(&'a Path),
     /// A vhost-user backend that connects to here.
@@ -95,13 +94,14 @@ impl Config {
     /// The guest's usual memory in MiB.
     pub const MEMORY_MIB: u32 = 384;
 
-    /// The card, as `-device` and `device_add` take it.
-    pub fn card(&self) -> String {
+    /// The card `nic<index>`, as `-device` and `device_add` take it.
+    pub fn card(&self, index: usize) -> String {
         // QEMU 7.2 crashes if an emulated guest uses MSI-X on a vhost-user card.
-        let vectors = if self.qemu == Qemu::Ten { 2 * self.pairs + 2 } else { 0 };
+        let crashes = self.qemu == Qemu::System && Accelerator::best() == Accelerator::Tcg;
+        let vectors = if crashes { 0 } else { 2 * self.pairs + 2 };
         let multiqueue = if self.pairs > 1 { "on" } else { "off" };
         format!(
-            "virtio-net-pci,id=nic,netdev=net,mac=52:54:00:00:00:02,romfile=,vectors={vectors},mq={multiqueue}{}",
+            "virtio-net-pci,id=nic{index},netdev=net{index},mac=52:54:00:00:00:02,romfile=,vectors={vectors},mq={multiqueue}{}",
             self.device
         )
     }
@@ -135,22 +135,23 @@ impl Config {
         .unwrap();
     }
 
-    fn attach(&self, command: &mut Command, nic: &Nic<'_>) {
+    fn attach(&self, command: &mut Command, index: usize, nic: &Nic<'_>) {
         let retry = if self.qemu == Qemu::Ten { "reconnect-ms=100" } else { "reconnect=1" };
         let netdev = match nic {
-            Nic::None => return,
             Nic::Connect(path) | Nic::Listen(path) => {
                 let role = if matches!(nic, Nic::Listen(_)) { "server=on,wait=off" } else { retry };
-                command
-                    .args(["-chardev", &format!("socket,id=vhost,path={},{role}", path.display())]);
-                format!("vhost-user,chardev=vhost,queues={}", self.pairs)
+                command.args([
+                    "-chardev",
+                    &format!("socket,id=vhost{index},path={},{role}", path.display()),
+                ]);
+                format!("vhost-user,chardev=vhost{index},queues={}", self.pairs)
             }
             Nic::Tap(queue) => format!("tap,fd={}", sys::pass(command, queue)),
             Nic::VhostNet(queue) => {
                 format!("tap,fd={},vhost=on,vhostforce=on", sys::pass(command, queue))
             }
         };
-        command.args(["-netdev", &format!("{netdev},id=net"), "-device", &self.card()]);
+        command.args(["-netdev", &format!("{netdev},id=net{index}"), "-device", &self.card(index)]);
     }
 }
 
@@ -164,7 +165,7 @@ pub struct Vm {
 
 impl Vm {
     /// Starts QEMU and, unless it waits for a migration, waits for the guest's shell.
-    pub fn boot(host: &Host, config: &Config, nic: &Nic<'_>) -> Self {
+    pub fn boot(host: &Host, config: &Config, nics: &[Nic<'_>]) -> Self {
         static COUNT: AtomicU32 = AtomicU32::new(0);
         let number = COUNT.fetch_add(1, Ordering::Relaxed);
         let [initramfs, monitor, shell, log] =
@@ -174,18 +175,19 @@ impl Vm {
         let size = config.memory_kib;
         let mut command = config.qemu.command();
         command
-            .args(["-nodefaults", "-display", "none", "-S", "-accel", "tcg", "-smp", &config.cpus.to_string()])
+            .args(["-nodefaults", "-display", "none", "-S", "-smp", &config.cpus.to_string()])
+            .args(Accelerator::best().arguments())
             .args(["-machine", "pc,memory-backend=memory", "-m", &format!("{size}K,slots=4,maxmem=2G")])
             .args(["-object", &format!("memory-backend-memfd,id=memory,size={size}K,{}", config.memory)])
             .arg("-kernel")
             .arg(config.kernel_path())
             .arg("-initrd")
             .arg(initramfs)
-            .args(["-append", "console=ttyS0 quiet rdinit=/opt/init no_timer_check mitigations=off memhp_default_state=online"])
+            .args(["-append", "console=ttyS0 quiet rdinit=/opt/init no_timer_check mitigations=off init_on_alloc=0 norandmaps memhp_default_state=online"])
             .args(["-serial", "stdio", "-serial", &format!("unix:{},server=on,wait=off", shell.display())])
             .args(["-qmp", &format!("unix:{},server=on,wait=off", monitor.display())])
             .stdin(std::process::Stdio::null());
-        config.attach(&mut command, nic);
+        nics.iter().enumerate().for_each(|(index, nic)| config.attach(&mut command, index, nic));
         if config.incoming {
             command.args(["-incoming", "defer"]);
         }
@@ -235,9 +237,36 @@ impl Vm {
         self.shell.finish()
     }
 
-    /// The frames that the guest's card has received and sent.
+    /// The frames that the guest's first card has received and sent.
     pub fn frames(&mut self) -> [u64; 2] {
-        let counts = self.sh("cd /sys/class/net/eth0/statistics; cat rx_packets tx_packets");
+        self.frames_on(0)
+    }
+
+    /// Runs `traffic`, and also returns how many frames the driver of a card took from it.
+    pub fn count_on<T>(&mut self, card: usize, traffic: impl FnOnce() -> T) -> (T, u64) {
+        let before = self.frames_on(card)[0];
+        let (result, mut after) = (traffic(), u64::MAX);
+        wait_until("the flood has drained", || {
+            std::mem::replace(&mut after, self.frames_on(card)[0]) == after
+        });
+        (result, after - before)
+    }
+
+    /// Pins the guest's CPUs, and QEMU's other threads, among which are vhost-net's workers.
+    pub fn pin(&mut self, others: Option<usize>, guest: Option<usize>) {
+        let cpus = self.execute("query-cpus-fast", json!({}));
+        for entry in fs::read_dir(format!("/proc/{}/task", self.process.pid())).unwrap() {
+            let thread: i32 = entry.unwrap().file_name().to_str().unwrap().parse().unwrap();
+            let is_guest = cpus.as_array().unwrap().iter().any(|cpu| cpu["thread-id"] == thread);
+            if let Some(cpu) = if is_guest { guest } else { others } {
+                sys::pin_thread(thread, [cpu]);
+            }
+        }
+    }
+
+    fn frames_on(&mut self, card: usize) -> [u64; 2] {
+        let counts =
+            self.sh(&format!("cd /sys/class/net/eth{card}/statistics; cat rx_packets tx_packets"));
         counts.lines().map(|line| line.parse().unwrap()).collect::<Vec<_>>().try_into().unwrap()
     }
 

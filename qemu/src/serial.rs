@@ -15,7 +15,7 @@ impl Lines {
             assert!(qemu.ended().is_none(), "QEMU has ended");
             UnixStream::connect(path).ok()
         });
-        socket.set_read_timeout(Some(2 * PATIENCE)).unwrap();
+        socket.set_read_timeout(Some(rig::lab::stretched(2 * PATIENCE))).unwrap();
         Self(BufReader::new(socket))
     }
 

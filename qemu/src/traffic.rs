@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
-use rig::{Host, PATIENCE, Wire, frame, wait_until};
+use rig::{Drops, Host, PATIENCE, Wire, frame, wait_until};
 use serde_json::Value;
 
 use crate::{GUEST, Vm, stream};
@@ -87,16 +87,24 @@ pub struct Sink {
 }
 
 impl Sink {
+    /// What has come since the last look.
+    pub fn take() -> Self {
+        let report: Value =
+            serde_json::from_reader(std::io::BufReader::new(connect(GUEST, REPORT_PORT))).unwrap();
+        Self {
+            flows: report["flows"].as_array().unwrap().iter().filter_map(Value::as_u64).collect(),
+            reordered: report["reordered"].as_u64().unwrap(),
+        }
+    }
+
     /// Collects until `count` frames have come.
     #[track_caller]
     pub fn collect(count: u64) -> Self {
         let mut sink = Self::default();
         wait_until("the guest has all frames", || {
-            let report: Value =
-                serde_json::from_reader(std::io::BufReader::new(connect(GUEST, REPORT_PORT)))
-                    .unwrap();
-            sink.flows.extend(report["flows"].as_array().unwrap().iter().filter_map(Value::as_u64));
-            sink.reordered += report["reordered"].as_u64().unwrap();
+            let more = Self::take();
+            sink.flows.extend(more.flows);
+            sink.reordered += more.reordered;
             sink.flows.len() as u64 >= count
         });
         assert_eq!(sink.flows.len() as u64, count);
@@ -119,6 +127,13 @@ pub fn prioritise(host: &Host, device: &str) {
     ));
 }
 
+/// Lets pings pass a flood on `device`. fq_codel does that by itself, and a fifo needs HTB.
+pub fn favour_sparse_flows(host: &Host, device: &str) {
+    if host.qdisc(device).kind != "fq_codel" {
+        prioritise(host, device);
+    }
+}
+
 /// Floods `device` with the shortest frames, in HTB class 1:20, and returns how many were sent.
 pub fn flood(device: &str, senders: u16, duration: Duration) -> u64 {
     thread::scope(|scope| {
@@ -136,10 +151,7 @@ pub fn flood(device: &str, senders: u16, duration: Duration) -> u64 {
 pub fn count<T>(vm: &mut Vm, traffic: impl FnOnce() -> T) -> (T, u64) {
     // Without a listener the guest would answer with ICMP. It drops what this one does not read.
     vm.sh("pidof agent || agent deaf");
-    let before = vm.frames()[0];
-    let (result, mut after) = (traffic(), 0);
-    wait_until("the flood has drained", || std::mem::replace(&mut after, vm.frames()[0]) == after);
-    (result, after - before)
+    vm.count_on(0, traffic)
 }
 
 /// A flood from one sender, with pings meanwhile.
@@ -149,6 +161,8 @@ pub struct Trial {
     pub sent: u64,
     /// The frames that the guest's driver took.
     pub received: u64,
+    /// Where the host dropped frames.
+    pub drops: Drops,
     /// The round trips in milliseconds of the pings that came back, in rising order.
     pub pings: Vec<f64>,
 }
@@ -164,10 +178,12 @@ impl Trial {
         // The pings begin once the queues have filled, and end before the flood does.
         let (lead, interval) =
             (duration.as_secs_f64() / 10.0, duration.as_secs_f64() * 0.7 / Self::PINGS as f64);
+        let wait = rig::lab::stretched(Duration::from_secs(1)).as_secs();
         let ping = format!(
-            "sleep {lead}; ping -n -c {} -i {interval:.3} -W 1 {GUEST} || true",
+            "sleep {lead}; ping -n -c {} -i {interval:.3} -W {wait} {GUEST} || true",
             Self::PINGS
         );
+        let before = host.drops(device);
         let ((sent, output), received) = count(vm, || {
             thread::scope(|scope| {
                 let pings = scope.spawn(|| host.sh(&ping));
@@ -179,7 +195,12 @@ impl Trial {
             .filter_map(|line| line.split_once("time=")?.1.strip_suffix(" ms")?.parse().ok());
         let mut pings: Vec<f64> = times.collect();
         pings.sort_by(f64::total_cmp);
-        Self { sent: sent + Self::PINGS as u64, received, pings }
+        Self {
+            sent: sent + Self::PINGS as u64,
+            received,
+            drops: host.drops(device) - before,
+            pings,
+        }
     }
 
     /// The frames that never reached the guest.

@@ -24,32 +24,31 @@ on_both_engines!(
     the_sandbox_covers_every_thread,
 );
 
+once!(
+    sockets_are_closed_to_others_unless_their_group_is_admitted,
+    plain_io_is_chosen_where_io_uring_is_forbidden,
+);
+
 fn with_socket(host: &Host, mut command: Command) -> (Command, PathBuf) {
     let socket = host.path("vhost.sock");
     command.arg("--socket-path").arg(&socket);
     (command, socket)
 }
 
-fn on_queues(host: &Host, queues: &[File]) -> Backend {
-    let (mut command, socket) = with_socket(host, Backend::command());
-    for queue in queues {
-        let number = sys::pass(&mut command, queue);
-        command.args(["--tap-fd", &number]);
-    }
-    Backend::spawn(host, &mut command, &socket)
-}
-
 fn inherited_queues_carry_frames(host: &Host) {
     let queues =
         [(); 2].map(|()| sys::open_tap(TAP, TAP_FLAGS | libc::IFF_MULTI_QUEUE | IFF_BACKPRESSURE));
     host.sh("ip link set tap0 up");
-    let backend = on_queues(host, &queues);
+    let backend = Backend::start_on_queues(host, &queues, "");
     let (wire, mut guest) =
         (Wire::duplex(TAP), Guest::with(&backend, Driver { pairs: 2, ..Driver::default() }));
     assert_eq!(crate::multiqueue::flows(&wire, &mut guest).len(), 2);
     guest.enable(1);
     guest.exchange(&wire, 1000);
-    assert_eq!(backend.stats().0["modes"]["backpressure"], sys::kernel_has_backpressure());
+    assert_eq!(
+        backend.stats().0["modes"]["backpressure"],
+        rig::KernelFeature::Backpressure.is_present()
+    );
 }
 
 /// Creates `macvtap0` on one end of a veth pair, whose other end is `peer`.
@@ -69,7 +68,7 @@ fn outbound(number: u64) -> Vec<u8> {
 }
 
 fn a_macvtap_carries_frames(host: &Host) {
-    let backend = on_queues(host, &[macvtap(host)]);
+    let backend = Backend::start_on_queues(host, [&macvtap(host)], "");
     backend.expect_log("macvtap has no IFF_BACKPRESSURE");
     assert_eq!(backend.stats().0["modes"]["aqm"], "fq-codel");
     let (wire, mut guest) = (Wire::duplex("peer"), Guest::connect(&backend));
@@ -85,7 +84,7 @@ fn a_full_send_buffer_loses_nothing(host: &Host) {
     sys::set_tap_send_buffer(&queue, 20_000);
     // Frames stay charged to the macvtap while they wait in the shaper below it.
     host.sh("tc qdisc add dev lower root tbf rate 20mbit burst 3000 limit 10m");
-    let backend = on_queues(host, &[queue]);
+    let backend = Backend::start_on_queues(host, [&queue], "");
     let (wire, mut guest) = (Wire::duplex("peer"), Guest::connect(&backend));
     let frames: Vec<_> = (0..500).map(outbound).collect();
     frames.iter().for_each(|frame| guest.tx[0].push([0; 10], frame));
@@ -102,7 +101,10 @@ fn a_persistent_tap_needs_no_root(host: &Host) {
         (Wire::duplex(TAP), Guest::with(&backend, Driver { pairs: 2, ..Driver::default() }));
     guest.enable(1);
     guest.exchange(&wire, 1000);
-    assert_eq!(backend.stats().0["modes"]["backpressure"], sys::kernel_has_backpressure());
+    assert_eq!(
+        backend.stats().0["modes"]["backpressure"],
+        rig::KernelFeature::Backpressure.is_present()
+    );
 }
 
 fn an_inherited_socket_may_listen(host: &Host) {
@@ -160,28 +162,24 @@ fn the_sandbox_covers_every_thread(host: &Host) {
     assert!(open.status("Seccomp_filters") < backend.status("Seccomp_filters"));
 }
 
-#[test]
-fn sockets_are_closed_to_others_unless_their_group_is_admitted() {
-    let host = Host::new("auto");
+fn sockets_are_closed_to_others_unless_their_group_is_admitted(host: &Host) {
     for (options, mode, group, code) in
         [("", 0o600, 0, 1), ("--socket-group 65534", 0o660, NOBODY, 0)]
     {
-        let backend = Backend::start(&host, options);
+        let backend = Backend::start(host, options);
         for name in ["tap0.sock", "tap0.sock.stats"] {
             let file = fs::metadata(host.path(name)).unwrap();
             assert_eq!((file.mode() & 0o777, file.gid()), (mode, group));
         }
         let stats = format!("stats --socket-path {}", backend.socket.display());
-        assert_eq!(crate::common::run(&mut as_nobody(&host), &stats).0, code);
+        assert_eq!(crate::common::run(&mut as_nobody(host), &stats).0, code);
     }
 }
 
-#[test]
-fn plain_io_is_chosen_where_io_uring_is_forbidden() {
-    let host = Host::new("auto");
-    let (mut command, socket) = with_socket(&host, Backend::command());
+fn plain_io_is_chosen_where_io_uring_is_forbidden(host: &Host) {
+    let (mut command, socket) = with_socket(host, Backend::command());
     sys::forbid(&mut command, libc::SYS_io_uring_setup);
-    let backend = Backend::spawn(&host, command.args(["--tap", TAP]), &socket);
+    let backend = Backend::spawn(host, command.args(["--tap", TAP]), &socket);
     backend.expect_log("io_uring cannot be used");
     assert_eq!(backend.stats().0["modes"]["io"], "plain");
     Guest::connect(&backend).exchange(&Wire::duplex(TAP), 100);

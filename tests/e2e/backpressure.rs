@@ -4,20 +4,24 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::thread;
 use std::time::Duration;
 
+use rig::KernelFeature::{Backpressure, FqCodel};
 use rig::frame::{self, Checker};
-use rig::{Backend, Driver, Host, Stats, TAP, Wire};
+use rig::lab::scaled;
+use rig::{Backend, Driver, Guest, Host, Stats, TAP, Wire};
 
 use crate::common::{plug, without_buffers};
 
 on_both_engines!(
-    one_sender_loses_nothing,
+    one_sender_loses_nothing [Backpressure],
     without_backpressure_the_same_flood_loses_frames,
-    with_two_senders_every_loss_is_counted,
-    a_guest_without_buffers_is_awaited_asleep,
-    stopped_rings_keep_their_frames,
-    stop_and_start_under_load_lose_and_repeat_nothing,
-    the_kernels_corner_cases_leave_nothing_stuck,
-    growing_a_full_ring_loses_nothing,
+    with_two_senders_every_loss_is_counted [Backpressure],
+    a_guest_without_buffers_is_awaited_asleep [Backpressure],
+    stopped_rings_keep_their_frames [Backpressure],
+    stop_and_start_under_load_lose_and_repeat_nothing [Backpressure],
+    the_kernels_corner_cases_leave_nothing_stuck [Backpressure],
+    growing_a_full_ring_loses_nothing [Backpressure],
+    htb_classes_share_by_priority_only_with_backpressure [Backpressure],
+    with_the_default_qdisc_only_the_qdisc_drops [Backpressure, FqCodel],
 );
 
 const FRAMES: u64 = 20_000;
@@ -48,9 +52,6 @@ fn flood(host: &Host, options: &str, senders: u16) -> (Checker, u64, Stats) {
 }
 
 fn one_sender_loses_nothing(host: &Host) {
-    if host.lacks_backpressure() {
-        return;
-    }
     let (checker, backlog, stats) = flood(host, "--backpressure on", 1);
     assert_eq!((checker.frames, checker.gaps, stats.losses()), (FRAMES, 0, 0));
     assert!(backlog > 100);
@@ -66,9 +67,6 @@ fn without_backpressure_the_same_flood_loses_frames(host: &Host) {
 }
 
 fn with_two_senders_every_loss_is_counted(host: &Host) {
-    if host.lacks_backpressure() {
-        return;
-    }
     let (checker, _, stats) = flood(host, "--backpressure on", 2);
     assert_eq!(
         stats.get("/tap/tx_dropped") + stats.get("/tap/qdisc/drops"),
@@ -86,9 +84,6 @@ fn pile_up(host: &Host, backend: &Backend) {
 }
 
 fn a_guest_without_buffers_is_awaited_asleep(host: &Host) {
-    if host.lacks_backpressure() {
-        return;
-    }
     let (backend, _, mut guest) = plug(host, "", without_buffers());
     backend.expect_asleep();
     pile_up(host, &backend);
@@ -98,9 +93,6 @@ fn a_guest_without_buffers_is_awaited_asleep(host: &Host) {
 }
 
 fn stopped_rings_keep_their_frames(host: &Host) {
-    if host.lacks_backpressure() {
-        return;
-    }
     let (backend, _, mut guest) = plug(host, "", Driver::default());
     guest.stop();
     pile_up(host, &backend);
@@ -110,9 +102,6 @@ fn stopped_rings_keep_their_frames(host: &Host) {
 }
 
 fn stop_and_start_under_load_lose_and_repeat_nothing(host: &Host) {
-    if host.lacks_backpressure() {
-        return;
-    }
     // Each frame takes four of the 62 buffers, so a stop finds two taken and not yet used.
     let (backend, wire, mut guest) = plug(
         host,
@@ -120,27 +109,25 @@ fn stop_and_start_under_load_lose_and_repeat_nothing(host: &Host) {
         Driver { rx_layout: vec![400], rx_buffers: 62, refill_at: 7, ..Driver::default() },
     );
     let (mut received, mut sent) = (Checker::default(), Checker::default());
+    let frames = scaled(FRAMES);
     thread::scope(|scope| {
-        scope.spawn(|| wire.send_flow(1, 0..FRAMES, 1400));
-        for round in 0..FRAMES / 100 {
+        scope.spawn(|| wire.send_flow(1, 0..frames, 1400));
+        for round in 0..frames / 100 {
             guest.rx[0].expect(&mut received, 100);
             (100 * round..100 * (round + 1))
                 .for_each(|number| guest.tx[0].send(&frame::build(1, number, 60)));
             backend.wait_until("the guest is out of buffers", |stats| {
-                stats.sum("rx/held") > 0 || stats.sum("rx/frames") == FRAMES
+                stats.sum("rx/held") > 0 || stats.sum("rx/frames") == frames
             });
             guest.stop();
             guest.start();
         }
     });
-    (0..FRAMES).for_each(|_| sent.check(&wire.receive()));
+    (0..frames).for_each(|_| sent.check(&wire.receive()));
     assert_eq!(sent.gaps, 0);
 }
 
 fn the_kernels_corner_cases_leave_nothing_stuck(host: &Host) {
-    if host.lacks_backpressure() {
-        return;
-    }
     let changes = [
         "ip link set tap0 txqueuelen 500",
         "ip link set tap0 txqueuelen 1",
@@ -180,9 +167,6 @@ fn the_kernels_corner_cases_leave_nothing_stuck(host: &Host) {
 }
 
 fn growing_a_full_ring_loses_nothing(host: &Host) {
-    if host.lacks_backpressure() {
-        return;
-    }
     let (backend, _, mut guest) = plug(host, "", without_buffers());
     pile_up(host, &backend);
     host.sh("ip link set tap0 txqueuelen 1000");
@@ -190,4 +174,52 @@ fn growing_a_full_ring_loses_nothing(host: &Host) {
         .wait_until("the queue has woken", |stats| stats.get("/tap/qdisc/backlog_frames") < 4000);
     guest.rx[0].refill();
     guest.rx[0].expect(&mut Checker::default(), 5000);
+}
+
+fn htb_classes_share_by_priority_only_with_backpressure(host: &Host) {
+    const EACH: u64 = 3000;
+    let [with, without] = ["--backpressure on", "--backpressure off"].map(|options| {
+        let (backend, _, mut guest) = plug(host, options, without_buffers());
+        qemu_guest::traffic::prioritise(host, TAP);
+        let wires =
+            [0x20, 0x10].map(|class| (class, Wire::sender(TAP).unlimited().in_class(class)));
+        for number in 0..EACH {
+            wires.iter().for_each(|(class, wire)| wire.send_flow(*class, number..number + 1, 60));
+        }
+        guest.rx[0].refill();
+        // The share of the urgent class in the first half of what arrives.
+        let half = (2 * EACH - backend.stats().losses()) / 2;
+        let urgent = (0..half).filter(|_| frame::flow(guest.rx[0].receive().frame()) == 0x10);
+        100 * urgent.count() as u64 / half
+    });
+    assert!(with >= 90 && (40..=60).contains(&without), "{with}% with, {without}% without");
+}
+
+fn with_the_default_qdisc_only_the_qdisc_drops(host: &Host) {
+    const FLOOD: u64 = 3000;
+    let backend = Backend::start(host, "--stall-timeout off");
+    let mut guest = Guest::with(&backend, without_buffers());
+    let wire = Wire::sender(TAP).unlimited();
+    wire.send_flow(1, 0..FLOOD, 60);
+    // One flow in a thousand shares the flood's queue, so there are three.
+    (2..5).for_each(|flow| wire.send_flow(flow, 0..1, 60));
+    guest.rx[0].refill();
+    let (mut checker, mut first_sparse) = (Checker::default(), u64::MAX);
+    backend.wait_until("every frame has come or is counted", |stats| {
+        while let Some(received) = guest.rx[0].try_receive() {
+            checker.check(received.frame());
+            if frame::flow(received.frame()) != 1 {
+                first_sparse = first_sparse.min(checker.frames);
+            }
+            // A guest that is slow for certain, so that CoDel has to act.
+            if checker.gaps == 0 {
+                thread::sleep(Duration::from_micros(500));
+            }
+        }
+        checker.frames + stats.losses() == FLOOD + 3
+    });
+    let stats = backend.stats();
+    assert_eq!(stats.0["tap"]["qdisc"]["kind"], "fq_codel");
+    assert!(checker.gaps > 0 && first_sparse < 300, "{checker:?} {first_sparse}");
+    assert_eq!(stats.get("/tap/qdisc/drops"), stats.losses());
 }

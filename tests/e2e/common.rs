@@ -2,26 +2,30 @@
 
 use std::process::{Command, Output};
 
+use rig::KernelFeature::{Backpressure, FqCodel};
 use rig::{Backend, Driver, Guest, Host, TAP, Wire};
 
 /// The user and group `nobody`.
 pub const NOBODY: u32 = 65_534;
 
-pub fn with_uring(test: impl FnOnce(&Host)) {
-    let host = Host::new("uring");
-    let probe = Backend::start_on(&host, "probe", "--io auto");
-    let usable = !probe.log().contains("io_uring cannot be used");
-    drop(probe);
-    if usable || !host.skip("io_uring for TAP devices") {
-        test(&host);
-    }
+/// `options`, and for each of these that they leave open, the choice that drops nothing. The
+/// defaults drop frames that have waited long, so a slow machine would lose some.
+pub fn lossless(options: &str) -> String {
+    let deep_ring = !Backpressure.is_present() && !options.contains("--backpressure off");
+    let choices = [
+        ("--stall-timeout", "off", true),
+        ("--aqm", "off", true),
+        ("--qdisc", "pfifo", FqCodel.is_present()),
+        // Without backpressure, only the ring can hold what the guest has not yet taken.
+        ("--txqueuelen", "30000", deep_ring),
+    ];
+    let open = choices.iter().filter(|(option, _, wanted)| *wanted && !options.contains(option));
+    open.fold(options.into(), |all, (option, value, _)| format!("{all} {option} {value}"))
 }
 
-/// A backend, the host's side of its TAP, and a guest. Frames wait for ever unless `options` set a
-/// stall timeout, so that a slow machine loses none.
+/// A backend with [`lossless`] options, the host's side of its TAP, and a guest.
 pub fn plug(host: &Host, options: &str, driver: Driver) -> (Backend, Wire, Guest) {
-    let patient = if options.contains("--stall-timeout") { "" } else { "--stall-timeout off" };
-    let backend = Backend::start(host, &format!("{options} {patient}"));
+    let backend = Backend::start(host, &lossless(options));
     let guest = Guest::with(&backend, driver);
     (backend, Wire::duplex(TAP), guest)
 }

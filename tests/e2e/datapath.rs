@@ -2,8 +2,10 @@
 
 use std::thread;
 
+use rig::KernelFeature::Backpressure;
 use rig::features::*;
 use rig::frame::{self, Checker};
+use rig::lab::scaled;
 use rig::protocol::Request;
 use rig::{Driver, Guest, Host};
 
@@ -13,7 +15,7 @@ on_both_engines!(
     every_frame_size_crosses_exactly,
     every_mix_of_features_and_layouts_works,
     every_ring_size_works,
-    heavy_traffic_both_ways_survives_index_wraps,
+    heavy_traffic_both_ways_survives_index_wraps[Backpressure],
     a_guest_that_only_sends_gets_its_buffers_back,
     a_batch_has_at_most_one_interrupt,
     a_flood_from_the_guest_does_not_starve_rx,
@@ -78,18 +80,15 @@ fn every_ring_size_works(host: &Host) {
 }
 
 fn heavy_traffic_both_ways_survives_index_wraps(host: &Host) {
-    const FRAMES: u64 = 5 << 16;
-    if host.lacks_backpressure() {
-        return;
-    }
+    let frames = scaled(5 << 16).max(70_000);
     let (_backend, wire, mut guest) = plug(host, "", Driver { ring_size: 64, ..Driver::default() });
     let (rx, tx) = (&mut guest.rx[0], &mut guest.tx[0]);
     thread::scope(|scope| {
-        scope.spawn(|| wire.send_flow(1, 0..FRAMES, 60));
-        scope.spawn(|| (0..FRAMES).for_each(|number| tx.send(&frame::build(2, number, 60))));
-        scope.spawn(|| rx.expect(&mut Checker::default(), FRAMES));
+        scope.spawn(|| wire.send_flow(1, 0..frames, 60));
+        scope.spawn(|| (0..frames).for_each(|number| tx.send(&frame::build(2, number, 60))));
+        scope.spawn(|| rx.expect(&mut Checker::default(), frames));
         let mut checker = Checker::default();
-        (0..FRAMES).for_each(|_| checker.check(&wire.receive()));
+        (0..frames).for_each(|_| checker.check(&wire.receive()));
         assert_eq!(checker.gaps, 0);
     });
 }
@@ -98,9 +97,10 @@ fn a_guest_that_only_sends_gets_its_buffers_back(host: &Host) {
     let (backend, wire, mut guest) = plug(host, "", without_buffers());
     drop(wire);
     let frame = frame::build(1, 0, 60);
-    (0..300_000).for_each(|_| guest.tx[0].send(&frame));
+    let frames = scaled(300_000);
+    (0..frames).for_each(|_| guest.tx[0].send(&frame));
     guest.tx[0].drain();
-    assert_eq!(backend.stats().sum("tx/frames"), 300_000);
+    assert_eq!(backend.stats().sum("tx/frames"), frames);
 }
 
 fn a_batch_has_at_most_one_interrupt(host: &Host) {

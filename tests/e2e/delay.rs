@@ -4,6 +4,7 @@
 
 use std::thread;
 
+use rig::KernelFeature::Backpressure;
 use rig::features::{EVENT_IDX, MODERN};
 use rig::frame::{self, Checker};
 use rig::{Backend, Driver, Guest, Host, TAP, Wire, wait_until};
@@ -11,8 +12,8 @@ use rig::{Backend, Driver, Guest, Host, TAP, Wire, wait_until};
 use crate::common::{plug, without_buffers};
 
 on_both_engines!(
-    a_burst_survives_the_short_ring,
-    the_limit_keeps_frames_in_the_qdisc,
+    a_burst_survives_the_short_ring[Backpressure],
+    the_limit_keeps_frames_in_the_qdisc[Backpressure],
     the_limit_stalls_no_driver,
     the_limit_starts_afresh_with_its_ring,
     a_sparse_flow_passes_a_flood_in_the_fair_queue,
@@ -20,14 +21,11 @@ on_both_engines!(
     the_fair_queue_is_out_of_the_way_while_the_guest_keeps_up,
 );
 
-#[test]
-fn only_a_new_tap_with_backpressure_gets_a_short_ring() {
-    let host = Host::new("auto");
-    if host.lacks_backpressure() {
-        return;
-    }
+once!(only_a_new_tap_with_backpressure_gets_a_short_ring[Backpressure],);
+
+fn only_a_new_tap_with_backpressure_gets_a_short_ring(host: &Host) {
     let settings = |options| {
-        let backend = Backend::start(&host, options);
+        let backend = Backend::start(host, options);
         let _guest = Guest::connect(&backend);
         let kinds = host.sh("tc qdisc show dev tap0 | cut -d' ' -f2").replace("fq_codel", "pfifo");
         (host.link(TAP, "tx_queue_len"), kinds.split_whitespace().collect::<Vec<_>>().join(" "))
@@ -50,9 +48,6 @@ fn only_a_new_tap_with_backpressure_gets_a_short_ring() {
 }
 
 fn a_burst_survives_the_short_ring(host: &Host) {
-    if host.lacks_backpressure() {
-        return;
-    }
     // A new TAP, and then an old one whose pfifo_fast would shrink with its ring.
     for (preparation, options) in [("true", ""), ("ip tuntap add tap0 mode tap", "--txqueuelen 16")]
     {
@@ -65,9 +60,6 @@ fn a_burst_survives_the_short_ring(host: &Host) {
 }
 
 fn the_limit_keeps_frames_in_the_qdisc(host: &Host) {
-    if host.lacks_backpressure() {
-        return;
-    }
     // The frames in the ring of a slow guest: the lower quartile, since any hiccup adds some.
     let [off, fixed, auto] = ["off", "16", "auto"].map(|limit| {
         let driver = Driver { refill_at: 8, ..Driver::default() };

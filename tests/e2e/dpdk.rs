@@ -5,16 +5,16 @@ use std::process::{Command, Stdio};
 use rig::frame::{self, Checker};
 use rig::{Backend, Host, Process, TAP, Wire, wait_until};
 
-on_both_engines!(testpmd_returns_every_frame);
+use crate::common::lossless;
+use crate::tools::Tool;
+
+on_both_engines!(testpmd_returns_every_frame[Tool::Dpdk],);
 
 fn testpmd_returns_every_frame(host: &Host) {
-    if host.lacks_backpressure() {
-        return;
-    }
     // DPDK keeps files under /run, which is private to this test from here on.
     host.sh("mount -t tmpfs none /run");
     for (options, driver) in [("", ""), ("--rx-limit 4", ",mrg_rxbuf=0,in_order=0")] {
-        let backend = Backend::start(host, &format!("--stall-timeout off {options}"));
+        let backend = Backend::start(host, &lossless(options));
         let device = format!(
             "--vdev=virtio_user0,path={},queue_size=1024{driver}",
             backend.socket.display()

@@ -4,16 +4,24 @@ use std::fs;
 use std::os::unix::net::{UnixDatagram, UnixListener};
 use std::process::Command;
 
+use qemu_guest::{Config, GUEST, Qemu};
 use rig::{Backend, Guest, Host, PATIENCE, Process, TAP, Wire, sys};
 use serde_json::Value;
-use vm::{Config, GUEST, Qemu};
 
 use crate::common::run;
+use crate::tools::Tool;
+
+once!(
+    the_capabilities_agree_with_the_descriptor_and_override_other_options,
+    every_option_is_in_the_man_page_the_completions_and_the_manual [Tool::Man],
+    systemd_accepts_the_units [Tool::Systemd],
+    an_activated_backend_reports_readiness,
+    the_libvirt_example_runs_a_guest [Tool::RealGuest, Tool::Libvirt],
+);
 
 const PROJECT: &str = env!("CARGO_MANIFEST_DIR");
 
-#[test]
-fn the_capabilities_agree_with_the_descriptor_and_override_other_options() {
+fn the_capabilities_agree_with_the_descriptor_and_override_other_options(_: &Host) {
     let (code, output) = run(&mut Backend::command(), "--no-such-option --print-capabilities");
     let capabilities: Value = serde_json::from_str(&output).unwrap();
     let descriptor: Value =
@@ -24,9 +32,7 @@ fn the_capabilities_agree_with_the_descriptor_and_override_other_options() {
     );
 }
 
-#[test]
-fn every_option_is_in_the_man_page_the_completions_and_the_manual() {
-    let host = Host::new("auto");
+fn every_option_is_in_the_man_page_the_completions_and_the_manual(host: &Host) {
     let output = |args: &str| run(&mut Backend::command(), args).1;
     let help = ["--help", "stats --help", "check --help"].map(output).concat();
     let options: Vec<_> =
@@ -44,9 +50,7 @@ fn every_option_is_in_the_man_page_the_completions_and_the_manual() {
     }
 }
 
-#[test]
-fn systemd_accepts_the_units() {
-    let host = Host::new("auto");
+fn systemd_accepts_the_units(host: &Host) {
     let program = Backend::command().get_program().display().to_string();
     let complaints = host.sh(&format!(
         "cp {PROJECT}/packaging/vhost-user-tap@.* .; sed -i 's|/usr/bin/vhost-user-tap|{program}|' *.service
@@ -55,9 +59,7 @@ fn systemd_accepts_the_units() {
     assert!(!complaints.contains("vhost-user-tap"), "{complaints}");
 }
 
-#[test]
-fn an_activated_backend_reports_readiness() {
-    let host = Host::new("auto");
+fn an_activated_backend_reports_readiness(host: &Host) {
     let (socket, notify) = (host.path("activated.sock"), host.path("notify"));
     let (listener, manager) =
         (UnixListener::bind(&socket).unwrap(), UnixDatagram::bind(&notify).unwrap());
@@ -76,7 +78,7 @@ fn an_activated_backend_reports_readiness() {
         .env("LISTEN_FDS", "1")
         .env("NOTIFY_SOCKET", &notify);
     sys::inherit(&mut command, &listener, 3);
-    let backend = Backend::spawn(&host, &mut command, &socket);
+    let backend = Backend::spawn(host, &mut command, &socket);
 
     let mut message = [0; 100];
     manager.set_read_timeout(Some(PATIENCE)).unwrap();
@@ -85,12 +87,10 @@ fn an_activated_backend_reports_readiness() {
     Guest::connect(&backend).exchange(&Wire::duplex(TAP), 60);
 }
 
-#[test]
-fn the_libvirt_example_runs_a_guest() {
-    let host = Host::new("auto");
+fn the_libvirt_example_runs_a_guest(host: &Host) {
     // libvirt's session daemon, as an ordinary user, keeps all its files under its own home.
-    let backend = Backend::start(&host, "--socket-group 65534");
-    vm::address_host(&host, TAP);
+    let backend = Backend::start(host, "--socket-group 65534");
+    qemu_guest::address_host(host, TAP);
     let config = Config::from(Qemu::System);
     config.write_initramfs(&host.path("initrd"));
     fs::copy(config.kernel_path(), host.path("kernel")).unwrap();

@@ -4,6 +4,7 @@ use std::thread;
 use std::time::Duration;
 
 use nix::sys::signal::SIGCONT;
+use rig::KernelFeature::Backpressure;
 use rig::frame::{self, Checker};
 use rig::protocol::{FrontEnd, Request};
 use rig::{Backend, Driver, Guest, Host, TAP, Wire};
@@ -11,7 +12,7 @@ use rig::{Backend, Driver, Guest, Host, TAP, Wire};
 use crate::common::{plug, without_buffers};
 
 on_both_engines!(
-    a_stuck_guest_releases_a_shared_socket,
+    a_stuck_guest_releases_a_shared_socket[Backpressure],
     a_stall_costs_nothing_and_ends_by_itself,
     a_stall_on_one_pair_spares_the_others,
     only_a_guest_that_has_run_is_warned_about,
@@ -26,9 +27,6 @@ on_both_engines!(
 );
 
 fn a_stuck_guest_releases_a_shared_socket(host: &Host) {
-    if host.lacks_backpressure() {
-        return;
-    }
     // The default timeout.
     let (stuck, healthy) = (Backend::start(host, ""), Backend::start_on(host, "tap1", ""));
     let (_stuck_guest, mut healthy_guest) =

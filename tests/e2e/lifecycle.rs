@@ -5,6 +5,7 @@ use std::thread;
 
 use rig::features::*;
 use rig::frame::{self, Checker, GUEST_MAC};
+use rig::lab::scaled;
 use rig::protocol::{FrontEnd, Request};
 use rig::{Backend, Driver, Guest, Host, Memory, TAP, Wire, wait_until};
 
@@ -42,13 +43,14 @@ fn five_hundred_connections_leak_nothing(host: &Host) {
     let before = backend.stats();
     backend.expect_asleep();
     let resources = backend.resources();
-    for _ in 0..500 {
+    let connections = scaled(500);
+    for _ in 0..connections {
         Guest::with(&backend, Driver { ring_size: 8, ..Driver::default() }).exchange(&wire, 60);
     }
     wait_until("all is released", || backend.resources() == resources);
     assert_eq!(
         backend.stats().get("/control/connections") - before.get("/control/connections"),
-        500
+        connections
     );
 }
 

@@ -2,22 +2,8 @@
 //!
 //! Each ends with the check that the backend's counters agree with the kernel's and the guest's.
 
-/// Runs each `fn(&Host)` once with io_uring and once with plain system calls.
-macro_rules! on_both_engines {
-    ($($test:ident),* $(,)?) => {$(
-        mod $test {
-            #[test]
-            fn uring() {
-                crate::common::with_uring(super::$test);
-            }
-
-            #[test]
-            fn plain() {
-                super::$test(&rig::Host::new("plain"));
-            }
-        }
-    )*};
-}
+#[macro_use]
+mod harness;
 
 mod attach;
 mod backpressure;
@@ -37,3 +23,8 @@ mod offloads;
 mod soak;
 mod start_up;
 mod stats;
+mod tools;
+
+fn main() -> std::process::ExitCode {
+    harness::main()
+}

@@ -1,5 +1,6 @@
 //! Several queue pairs.
 
+use rig::KernelFeature::Backpressure;
 use rig::frame::{self, Checker};
 use rig::{Driver, Guest, Host, TAP, Wire, wait_until};
 
@@ -9,9 +10,9 @@ on_both_engines!(
     every_flow_arrives_as_pairs_come_and_go,
     thirty_two_pairs_all_carry_frames,
     a_guest_may_use_fewer_pairs_than_there_are,
-    a_full_queue_does_not_hold_up_the_others,
+    a_full_queue_does_not_hold_up_the_others[Backpressure],
     a_disabled_pair_counts_what_it_discards,
-    a_backlog_is_counted_when_a_lower_pair_is_disabled_first,
+    a_backlog_is_counted_when_a_lower_pair_is_disabled_first[Backpressure],
 );
 
 fn pairs(pairs: usize) -> Driver {
@@ -75,9 +76,6 @@ pub fn flows(wire: &Wire, guest: &mut Guest) -> Vec<u16> {
 }
 
 fn a_full_queue_does_not_hold_up_the_others(host: &Host) {
-    if host.lacks_backpressure() {
-        return;
-    }
     let (backend, wire, mut guest) = plug(host, "--queue-pairs 2", pairs(2));
     let flows = flows(&wire, &mut guest);
     Wire::sender(TAP).unlimited().send_flow(flows[0], 0..1500, 60);
@@ -90,9 +88,6 @@ fn a_full_queue_does_not_hold_up_the_others(host: &Host) {
 }
 
 fn a_backlog_is_counted_when_a_lower_pair_is_disabled_first(host: &Host) {
-    if host.lacks_backpressure() {
-        return;
-    }
     let (backend, wire, mut guest) = plug(host, "--queue-pairs 3", pairs(3));
     let flows = flows(&wire, &mut guest);
     let before = backend.stats().sum("rx/frames");

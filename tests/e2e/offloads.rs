@@ -1,8 +1,8 @@
 //! Checksums and segmentation, in both directions.
 
+use rig::KernelFeature::Uso;
 use rig::features::*;
 use rig::frame::{self, GUEST_MAC, HOST_MAC};
-use rig::protocol::Request;
 use rig::{Driver, Guest, Host, TAP, Wire};
 
 use crate::common::plug;
@@ -10,6 +10,7 @@ use crate::common::plug;
 on_both_engines!(
     the_tap_follows_what_the_guest_accepts,
     the_guest_sends_with_each_offload,
+    udp_segmentation_works_both_ways[Uso],
     a_backlog_is_sifted_for_a_guest_that_declines,
 );
 
@@ -39,6 +40,11 @@ const KINDS: [Kind; 6] = [
     Kind { gso_type: 3, ipv6: false, tcp: false, guest: GUEST_UFO, host: HOST_UFO },
 ];
 const UFO: u8 = 3;
+
+/// Those of UDP segmentation, which not every kernel has, or the others.
+fn kinds(uso: bool) -> impl Iterator<Item = &'static Kind> {
+    KINDS.iter().filter(move |kind| (kind.guest == GUEST_USO) == uso)
+}
 
 impl Kind {
     /// A header that asks for a checksum and for segments, and its frame.
@@ -76,11 +82,6 @@ impl Kind {
         let (header, frame) = self.frame();
         wire.send(&[&header[..], &frame].concat());
     }
-
-    fn is_missing(&self, host: &Host, guest: &Guest) -> bool {
-        let offered = guest.front_end.get(Request::GetFeatures, &[]);
-        offered & self.guest != self.guest && host.skip("UDP segmentation for TAP devices")
-    }
 }
 
 fn driver(features: u64) -> Driver {
@@ -102,12 +103,22 @@ fn expect_segments(guest: &mut Guest) {
 }
 
 fn the_tap_follows_what_the_guest_accepts(host: &Host) {
+    receive_each_kind(host, false);
+}
+
+fn the_guest_sends_with_each_offload(host: &Host) {
+    send_each_kind(host, false);
+}
+
+fn udp_segmentation_works_both_ways(host: &Host) {
+    receive_each_kind(host, true);
+    send_each_kind(host, true);
+}
+
+fn receive_each_kind(host: &Host, uso: bool) {
     let (backend, _, mut guest) = plug(host, "", Driver::default());
     let wire = Wire::sender(TAP).with_offloads();
-    for kind in &KINDS {
-        if kind.is_missing(host, &guest) {
-            continue;
-        }
+    for kind in kinds(uso) {
         guest.reset(driver(GUEST_CSUM | kind.guest));
         kind.send(&wire);
         if kind.gso_type == UFO {
@@ -129,16 +140,13 @@ fn the_tap_follows_what_the_guest_accepts(host: &Host) {
     assert_eq!(backend.stats().losses(), 0);
 }
 
-fn the_guest_sends_with_each_offload(host: &Host) {
+fn send_each_kind(host: &Host, uso: bool) {
     let (backend, _, mut guest) = plug(host, "", Driver::default());
     // A second TAP without offloads shows what the host makes of the frames.
     let other = rig::Backend::start_on(host, "tap1", "");
     let mut receiver = Guest::connect(&other);
     host.sh("ip link add bridge0 type bridge mcast_snooping 0; for d in tap0 tap1; do ip link set $d master bridge0; done; ip link set bridge0 up");
-    for kind in &KINDS {
-        if kind.is_missing(host, &guest) {
-            continue;
-        }
+    for kind in kinds(uso) {
         for features in [MODERN, PROTOCOL_FEATURES] {
             guest.reset(Driver { features: features | CSUM | kind.host, ..driver(0) });
             let (header, frame) = kind.frame();

@@ -8,12 +8,14 @@ use std::time::{Duration, Instant};
 
 use fastrand::Rng;
 use nix::sys::signal::SIGCONT;
+use rig::KernelFeature::Backpressure;
 use rig::features::*;
 use rig::frame::{self, Checker};
+use rig::lab::scaled;
 use rig::{Backend, Driver, Guest, Host, PATIENCE, TAP, Wire};
 use strum::VariantArray;
 
-on_both_engines!(random_faults_lose_nothing_unexplained);
+on_both_engines!(random_faults_lose_nothing_unexplained[Backpressure],);
 
 const PAIRS: usize = 3;
 /// The most frames in each direction of a round. The qdisc holds them all.
@@ -165,11 +167,11 @@ impl Soak<'_> {
 }
 
 fn random_faults_lose_nothing_unexplained(host: &Host) {
-    if host.lacks_backpressure() {
-        return;
-    }
-    let (seed, frames, faults) =
-        (setting("SOAK_SEED", 1), setting("SOAK_FRAMES", 500_000), setting("SOAK_FAULTS", 100));
+    let (seed, frames, faults) = (
+        setting("SOAK_SEED", 1),
+        scaled(setting("SOAK_FRAMES", 500_000)),
+        scaled(setting("SOAK_FAULTS", 100)),
+    );
     let mut random = Rng::with_seed(seed);
     let backend =
         Backend::start(host, &format!("--queue-pairs {PAIRS} --stall-timeout off --qdisc pfifo"));

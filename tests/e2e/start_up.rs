@@ -3,10 +3,21 @@
 use std::fs;
 use std::process::Command;
 
+use rig::KernelFeature::Backpressure;
 use rig::sys::{self, IFF_BACKPRESSURE, TAP_FLAGS};
 use rig::{Backend, Guest, Host, Process, TAP, Wire};
 
 use crate::common::as_nobody;
+
+once!(
+    a_bad_option_is_named_in_one_line,
+    an_unusable_device_is_named_with_the_cure,
+    an_inherited_queue_is_checked,
+    only_a_stale_socket_is_replaced,
+    sigterm_exits_cleanly_with_a_guest_connected,
+    one_line_says_whether_backpressure_is_in_effect[Backpressure],
+    rust_log_sets_the_level,
+);
 
 /// The program must end with `code` and a last line that has all of `words`, and leave no socket.
 #[track_caller]
@@ -19,9 +30,7 @@ pub fn refuses(host: &Host, command: &mut Command, args: &str, code: i32, words:
     assert!(!host.path("s").exists() && !host.path("s.stats").exists());
 }
 
-#[test]
-fn a_bad_option_is_named_in_one_line() {
-    let host = Host::new("auto");
+fn a_bad_option_is_named_in_one_line(host: &Host) {
     for (args, words) in [
         ("", "--tap"),
         ("--tap tap0", "--socket-path"),
@@ -40,15 +49,13 @@ fn a_bad_option_is_named_in_one_line() {
         ("--socket-path s --tap-fd 3 --queue-pairs 2", "one for each"),
         ("--fd 3 --client --tap tap0", "--client"),
     ] {
-        refuses(&host, &mut Backend::command(), args, 2, &[words, "--help"]);
+        refuses(host, &mut Backend::command(), args, 2, &[words, "--help"]);
     }
 }
 
-#[test]
-fn an_unusable_device_is_named_with_the_cure() {
-    let host = Host::new("auto");
+fn an_unusable_device_is_named_with_the_cure(host: &Host) {
     host.sh("ip tuntap add tun0 mode tun; ip tuntap add single mode tap user 1; ip link add bridge0 type bridge");
-    let (_busy, _macvtap) = (sys::open_tap("busy", TAP_FLAGS), crate::attach::macvtap(&host));
+    let (_busy, _macvtap) = (sys::open_tap("busy", TAP_FLAGS), crate::attach::macvtap(host));
     for (args, words) in [
         ("--tap tun0", ["tun0 is not a TAP", "another --tap"]),
         ("--tap bridge0", ["kind bridge", "another --tap"]),
@@ -62,7 +69,7 @@ fn an_unusable_device_is_named_with_the_cure() {
         ("--tap-fd 1", ["--tap-fd 1", "not attached to a TAP"]),
         ("--tap-fd 2", ["--tap-fd 2", "standard error"]),
     ] {
-        refuses(&host, &mut Backend::command(), &format!("--socket-path s {args}"), 1, &words);
+        refuses(host, &mut Backend::command(), &format!("--socket-path s {args}"), 1, &words);
     }
     host.sh("ip tuntap add ours mode tap user 65534");
     for (args, words) in [
@@ -70,12 +77,12 @@ fn an_unusable_device_is_named_with_the_cure() {
         ("--tap single", ["no permission to attach to single", "user $USER"]),
         ("--tap ours --txqueuelen 5000", ["txqueuelen of ours", "CAP_NET_ADMIN"]),
     ] {
-        refuses(&host, &mut as_nobody(&host), &format!("--socket-path s {args}"), 1, &words);
+        refuses(host, &mut as_nobody(host), &format!("--socket-path s {args}"), 1, &words);
     }
     let mut command = Backend::command();
     sys::forbid(&mut command, libc::SYS_io_uring_setup);
     refuses(
-        &host,
+        host,
         &mut command,
         "--socket-path s --tap tap0 --io uring",
         1,
@@ -83,16 +90,14 @@ fn an_unusable_device_is_named_with_the_cure() {
     );
 }
 
-#[test]
-fn an_inherited_queue_is_checked() {
-    let host = Host::new("auto");
+fn an_inherited_queue_is_checked(host: &Host) {
     let mut cases = vec![
         (TAP_FLAGS - libc::IFF_VNET_HDR, "", "lacks IFF_VNET_HDR"),
         (TAP_FLAGS - libc::IFF_NO_PI, "", "lacks IFF_NO_PI"),
         (TAP_FLAGS - libc::IFF_TAP + libc::IFF_TUN, "", "lacks IFF_TAP"),
         (TAP_FLAGS, "--backpressure on", "--backpressure on cannot be met"),
     ];
-    if !host.lacks_backpressure() {
+    if Backpressure.is_present() {
         cases.push((
             TAP_FLAGS | IFF_BACKPRESSURE,
             "--backpressure off",
@@ -104,7 +109,7 @@ fn an_inherited_queue_is_checked() {
             (sys::open_tap(&format!("tap{index}"), flags), Backend::command());
         let number = sys::pass(&mut command, &queue);
         refuses(
-            &host,
+            host,
             &mut command,
             &format!("--socket-path s --tap-fd {number} {args}"),
             1,
@@ -113,13 +118,11 @@ fn an_inherited_queue_is_checked() {
     }
 }
 
-#[test]
-fn only_a_stale_socket_is_replaced() {
-    let host = Host::new("auto");
-    let mut first = Backend::start(&host, "");
+fn only_a_stale_socket_is_replaced(host: &Host) {
+    let mut first = Backend::start(host, "");
     let refused = |path, words| {
         refuses(
-            &host,
+            host,
             &mut Backend::command(),
             &format!("--socket-path {path} --tap tap1"),
             1,
@@ -133,7 +136,7 @@ fn only_a_stale_socket_is_replaced() {
     assert_eq!(fs::read_to_string(host.path("file")).unwrap(), "precious");
     refused("missing/s", &["cannot listen on missing/s", "directory"]);
     refuses(
-        &host,
+        host,
         &mut Backend::command(),
         "--fd 1 --tap tap1",
         1,
@@ -142,26 +145,19 @@ fn only_a_stale_socket_is_replaced() {
 
     first.kill();
     assert!(first.socket.exists());
-    let second = Backend::start(&host, "");
+    let second = Backend::start(host, "");
     Guest::connect(&second).exchange(&Wire::duplex(TAP), 60);
 }
 
-#[test]
-fn sigterm_exits_cleanly_with_a_guest_connected() {
-    let host = Host::new("auto");
-    let backend = Backend::start(&host, "");
+fn sigterm_exits_cleanly_with_a_guest_connected(host: &Host) {
+    let backend = Backend::start(host, "");
     let guest = Guest::connect(&backend);
     drop(backend);
     guest.front_end.expect_close();
     assert_eq!(host.sh("ls . /sys/class/net | grep tap0"), "tap0.log\n");
 }
 
-#[test]
-fn one_line_says_whether_backpressure_is_in_effect() {
-    let host = Host::new("auto");
-    if host.lacks_backpressure() {
-        return;
-    }
+fn one_line_says_whether_backpressure_is_in_effect(host: &Host) {
     let flag = || {
         i32::from_str_radix(host.sh("cut -c3- /sys/class/net/tap0/tun_flags").trim(), 16).unwrap()
             & IFF_BACKPRESSURE
@@ -170,20 +166,18 @@ fn one_line_says_whether_backpressure_is_in_effect() {
         ("", "backpressure is on", IFF_BACKPRESSURE),
         ("--backpressure off", "backpressure is off: --backpressure off", 0),
     ] {
-        Backend::start(&host, options).expect_log(line);
-        let _backend = Backend::start(&host, options);
+        Backend::start(host, options).expect_log(line);
+        let _backend = Backend::start(host, options);
         assert_eq!(flag(), expected);
     }
     let _first = sys::open_tap(TAP, TAP_FLAGS | libc::IFF_MULTI_QUEUE);
-    Backend::start(&host, "").expect_log("backpressure is off: whoever opened the TAP first");
+    Backend::start(host, "").expect_log("backpressure is off: whoever opened the TAP first");
 }
 
-#[test]
-fn rust_log_sets_the_level() {
-    let host = Host::new("auto");
+fn rust_log_sets_the_level(host: &Host) {
     let (mut command, socket) = (Backend::command(), host.path("s"));
     command.env("RUST_LOG", "debug").args(["--tap", TAP, "--socket-path"]).arg(&socket);
-    let backend = Backend::spawn(&host, &mut command, &socket);
+    let backend = Backend::spawn(host, &mut command, &socket);
     drop(Guest::connect(&backend));
     backend.expect_log("debug: front end: SET_MEM_TABLE");
 }

@@ -3,10 +3,20 @@
 use std::io::Write;
 use std::process::{Command, Stdio};
 
+use rig::KernelFeature::Backpressure;
 use rig::frame::{self, Checker};
 use rig::{Backend, Driver, Guest, Host, Process, Stats, Wire};
 
 use crate::common::{plug, run};
+use crate::tools::{PROMTOOL, Tool, fetched};
+
+once!(
+    the_table_shows_the_whole_path,
+    json_has_the_kernels_drops_and_backlog[Backpressure],
+    prometheus_accepts_the_metrics_of_an_oddly_named_tap[Tool::Promtool],
+    watch_shows_rates,
+    without_a_backend_it_says_so,
+);
 
 fn stats(backend: &Backend, options: &str) -> String {
     let (code, output) =
@@ -24,11 +34,9 @@ fn traffic(wire: &Wire, guest: &mut Guest) {
     guest.tx[0].drain();
 }
 
-#[test]
-fn the_table_shows_the_whole_path() {
-    let host = Host::new("plain");
+fn the_table_shows_the_whole_path(host: &Host) {
     let (backend, wire, mut guest) =
-        plug(&host, "--txqueuelen 500 --qdisc pfifo", Driver::default());
+        plug(host, "--txqueuelen 500 --qdisc pfifo --io plain", Driver::default());
     traffic(&wire, &mut guest);
     let table = stats(&backend, "");
     let row = |name| {
@@ -50,13 +58,8 @@ fn the_table_shows_the_whole_path() {
     }
 }
 
-#[test]
-fn json_has_the_kernels_drops_and_backlog() {
-    let host = Host::new("auto");
-    if host.lacks_backpressure() {
-        return;
-    }
-    let (backend, wire, _guest) = plug(&host, "", crate::common::without_buffers());
+fn json_has_the_kernels_drops_and_backlog(host: &Host) {
+    let (backend, wire, _guest) = plug(host, "", crate::common::without_buffers());
     host.sh("tc qdisc replace dev tap0 root pfifo limit 10");
     wire.send_flow(1, 0..1000, 100);
     backend.expect_asleep();
@@ -71,11 +74,9 @@ fn json_has_the_kernels_drops_and_backlog() {
     assert!(json.get("/tap/qdisc/drops") > 800 && json.sum("rx/held") == 64);
 }
 
-#[test]
-fn prometheus_accepts_the_metrics_of_an_oddly_named_tap() {
-    let host = Host::new("auto");
+fn prometheus_accepts_the_metrics_of_an_oddly_named_tap(host: &Host) {
     let name = r#"a"b\c"#;
-    let backend = Backend::start_on(&host, name, "--txqueuelen 500 --queue-pairs 2");
+    let backend = Backend::start_on(host, name, "--txqueuelen 500 --queue-pairs 2");
     let mut guest = Guest::connect(&backend);
     traffic(&Wire::duplex(name), &mut guest);
     let metrics = stats(&backend, "--prometheus");
@@ -86,16 +87,17 @@ fn prometheus_accepts_the_metrics_of_an_oddly_named_tap() {
     ] {
         assert!(metrics.lines().any(|other| other == line), "{metrics}");
     }
-    let mut promtool =
-        Command::new("promtool").args(["check", "metrics"]).stdin(Stdio::piped()).spawn().unwrap();
+    let mut promtool = Command::new(fetched(PROMTOOL))
+        .args(["check", "metrics"])
+        .stdin(Stdio::piped())
+        .spawn()
+        .unwrap();
     promtool.stdin.take().unwrap().write_all(metrics.as_bytes()).unwrap();
     assert!(promtool.wait().unwrap().success());
 }
 
-#[test]
-fn watch_shows_rates() {
-    let host = Host::new("auto");
-    let (backend, wire, mut guest) = plug(&host, "", Driver::default());
+fn watch_shows_rates(host: &Host) {
+    let (backend, wire, mut guest) = plug(host, "", Driver::default());
     let mut command = Backend::command();
     let watch = Process::spawn(
         command.args(["stats", "--watch", "--socket-path"]).arg(&backend.socket),
@@ -113,11 +115,9 @@ fn watch_shows_rates() {
     rig::wait_until("the rate falls", || last_rate() == Some(0));
 }
 
-#[test]
-fn without_a_backend_it_says_so() {
-    let host = Host::new("auto");
+fn without_a_backend_it_says_so(host: &Host) {
     crate::start_up::refuses(
-        &host,
+        host,
         &mut Backend::command(),
         "stats --socket-path s",
         1,

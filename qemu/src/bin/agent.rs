@@ -1,9 +1,10 @@
 //! The guest's end of the traffic. It returns once it listens, and goes on in the background.
 //!
 //! ```text
-//! agent echo    checks the stream of each TCP connection, and sends it back
-//! agent sink    counts test frames, and reports and resets the counts for each TCP connection
-//! agent deaf    listens for test frames and reads none
+//! agent echo        checks the stream of each TCP connection, and sends it back
+//! agent sink        counts test frames, and reports and resets the counts for each TCP connection
+//! agent deaf        listens for test frames and reads none
+//! agent xdp-drop    has each card drop all frames in XDP
 //! ```
 
 use std::collections::BTreeMap;
@@ -11,9 +12,9 @@ use std::io::Write;
 use std::net::{TcpListener, UdpSocket};
 use std::process::{Command, Stdio};
 
+use qemu_guest::stream;
+use qemu_guest::traffic::{ECHO_PORT, REPORT_PORT};
 use serde_json::json;
-use vm::stream;
-use vm::traffic::{ECHO_PORT, REPORT_PORT};
 
 fn main() {
     let args: Vec<String> = std::env::args().collect();
@@ -21,7 +22,8 @@ fn main() {
         Some("echo") => echo,
         Some("sink") => sink,
         Some("deaf") => deaf,
-        _ => panic!("usage: agent echo|sink|deaf"),
+        Some("xdp-drop") => xdp_drop,
+        _ => panic!("usage: agent echo|sink|deaf|xdp-drop"),
     };
     if args.len() > 2 {
         return serve();
@@ -51,6 +53,13 @@ fn echo() {
 
 fn deaf() {
     let _socket = UdpSocket::bind(("0.0.0.0", rig::frame::PORT)).unwrap();
+    listen(REPORT_PORT).incoming().for_each(drop);
+}
+
+fn xdp_drop() {
+    let cards = (0..).map(|card| format!("eth{card}"));
+    let cards = cards.take_while(|card| std::fs::exists(format!("/sys/class/net/{card}")).unwrap());
+    let _programs: Vec<_> = cards.map(|card| rig::sys::drop_in_xdp(&card)).collect();
     listen(REPORT_PORT).incoming().for_each(drop);
 }
 

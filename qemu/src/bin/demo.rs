@@ -1,55 +1,90 @@
-//! Boots a guest on the backend, pings it, and floods it with backpressure off and then on.
+//! Boots a guest on the backend, and floods it with backpressure off and then on.
+//!
+//! With `--can-run`, it only says by its exit status whether this kernel has backpressure.
 
+use std::process::ExitCode;
 use std::time::Duration;
 
-use rig::{Host, TAP, sys};
-use vm::traffic::{self, Trial};
-use vm::{GUEST, Lab, Qemu};
+use qemu_guest::traffic::{self, Trial};
+use qemu_guest::{Accelerator, GUEST, Nic, Qemu, Vm};
+use rig::{Backend, Host, KernelFeature, TAP, kernel_release, lab};
 
-const DURATION: Duration = Duration::from_secs(3);
+const MODES: [(&str, &str); 2] =
+    [("off", "--backpressure off --rx-limit off"), ("on", "--backpressure on")];
+const HEADINGS: [&str; 8] = [
+    "backpressure",
+    "sent",
+    "received",
+    "TAP dropped",
+    "qdisc dropped",
+    "pings answered",
+    "median",
+    "99th %",
+];
 
-fn trial(title: &str, options: &str) -> Trial {
-    let host = Host::new("auto");
-    println!("==> {title}: vhost-user-tap --socket-path ... --tap {TAP} {options}");
-    let mut lab = Lab::start(&host, Qemu::System, options);
-    println!("    the guest runs Linux {}", lab.vm.sh("uname -r"));
-    let ping = host.sh(&format!("ping -q -c 5 -i 0.05 -w 60 {GUEST} | tail -n 2"));
-    ping.lines().for_each(|line| println!("    {line}"));
-    println!("    flooding it for {} s, with pings in a higher HTB class", DURATION.as_secs());
-    traffic::prioritise(&host, TAP);
-    Trial::run(&host, &mut lab.vm, TAP, DURATION)
+fn row(mode: &str, trial: &Trial) -> [String; 8] {
+    let delay = |percent: usize| {
+        let ping = trial.pings.get(trial.pings.len() * percent / 100);
+        ping.map_or("-".into(), |ms| format!("{ms:.1} ms"))
+    };
+    [
+        mode.into(),
+        trial.sent.to_string(),
+        trial.received.to_string(),
+        trial.drops.tap.to_string(),
+        trial.drops.qdisc.to_string(),
+        format!("{} of {}", trial.pings.len(), Trial::PINGS),
+        delay(50),
+        delay(99),
+    ]
 }
 
-fn main() {
-    let second = if sys::kernel_has_backpressure() {
-        ("backpressure on", "--backpressure on")
-    } else {
-        println!(
-            "This kernel has no IFF_BACKPRESSURE (Linux 7.3 and later do), so a flood must lose frames."
-        );
-        println!(
-            "The second run shows the built-in fair queue instead, which lets the pings pass."
-        );
-        ("built-in queue", "--aqm fq-codel")
-    };
-    let modes = [("backpressure off", "--backpressure off --rx-limit off"), second];
-    let trials = modes.map(|(title, options)| trial(title, options));
+fn print(cells: [String; 8]) {
+    let cells = cells
+        .iter()
+        .zip(HEADINGS)
+        .map(|(cell, heading)| format!("{cell:>0$}", heading.len().max(9)));
+    println!("{}", cells.collect::<Vec<_>>().join("  "));
+}
 
-    println!("\n{:22}{:>18}{:>18}", "", modes[0].0, modes[1].0);
-    let row = |label: &str, cell: &dyn Fn(&Trial) -> String| {
-        println!("{label:22}{:>18}{:>18}", cell(&trials[0]), cell(&trials[1]))
-    };
-    let delay = |trial: &Trial, percent: usize| {
-        trial
-            .pings
-            .get(trial.pings.len() * percent / 100)
-            .map_or("-".into(), |ms| format!("{ms:.1} ms"))
-    };
-    row("sent", &|trial| trial.sent.to_string());
-    row("received", &|trial| trial.received.to_string());
-    row("lost", &|trial| trial.lost().to_string());
-    row("received per second", &|trial| (trial.received / DURATION.as_secs()).to_string());
-    row("pings answered", &|trial| format!("{} of {}", trial.pings.len(), Trial::PINGS));
-    row("ping, median", &|trial| delay(trial, 50));
-    row("ping, 99th percentile", &|trial| delay(trial, 99));
+fn main() -> ExitCode {
+    if !KernelFeature::Backpressure.is_present() {
+        println!("==> Linux {} has no IFF_BACKPRESSURE, which came with 7.3", kernel_release());
+        return ExitCode::FAILURE;
+    }
+    if std::env::args().any(|argument| argument == "--can-run") {
+        return ExitCode::SUCCESS;
+    }
+    let (host, mut guest) = (Host::new("auto"), None);
+    let duration = lab::stretched(Duration::from_secs(2));
+    // One guest serves for both. It reconnects to the second backend.
+    let trials = MODES.map(|(mode, options)| {
+        println!("==> backpressure {mode}: vhost-user-tap --socket-path ... --tap {TAP} {options}");
+        let backend = Backend::start(&host, options);
+        qemu_guest::address_host(&host, TAP);
+        let vm = guest.get_or_insert_with(|| {
+            println!("    booting a guest on {}", Accelerator::best());
+            let mut vm = Vm::boot(&host, &Qemu::System.into(), &[Nic::Connect(&backend.socket)]);
+            println!("    it runs Linux {}, and its host {}", vm.sh("uname -r"), kernel_release());
+            vm
+        });
+        backend.wait_until("the guest is connected", |stats| stats.active_pairs() == 1);
+        let ping = host.sh(&format!("ping -q -c 5 -i 0.1 -w 60 {GUEST} | tail -n 1"));
+        print!("    idle: {ping}");
+        traffic::favour_sparse_flows(&host, TAP);
+        let qdisc = host.qdisc(TAP).kind;
+        println!("    flooding and pinging it for {} s, through {qdisc}", duration.as_secs());
+        row(mode, &Trial::run(&host, vm, TAP, duration))
+    });
+
+    println!();
+    print(HEADINGS.map(String::from));
+    trials.into_iter().for_each(print);
+    println!(
+        "\nA full TAP drops whatever comes next. A qdisc chooses what to drop, and lets pings pass."
+    );
+    if lab::is_emulated() {
+        println!("The host is emulated here, and the guest twice over, so both are slow.");
+    }
+    ExitCode::SUCCESS
 }

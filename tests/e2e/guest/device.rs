@@ -1,8 +1,8 @@
 //! The device, as Linux's driver uses it.
 
+use qemu_guest::traffic::{self, Sink};
+use qemu_guest::{Config, GUEST, Nic, Qemu, Testbed, Vm};
 use rig::{Backend, Host, TAP, Wire, frame};
-use vm::traffic::{self, Sink};
-use vm::{Config, GUEST, Lab, Nic, Qemu, Vm};
 
 on_each_qemu!(
     ping_and_random_bytes_cross_with_offloads,
@@ -18,16 +18,16 @@ fn mean_len(backend: &Backend, direction: &str) -> u64 {
 }
 
 fn ping_and_random_bytes_cross_with_offloads(host: &Host, qemu: Qemu) {
-    let mut lab = Lab::start(host, qemu, "");
-    lab.ping(host);
-    lab.vm.sh("agent echo; ping -c 1 192.0.2.1");
+    let mut bed = Testbed::start(host, qemu, "");
+    bed.ping(host);
+    bed.vm.sh("agent echo; ping -c 1 192.0.2.1");
     traffic::echo(GUEST);
-    assert!(mean_len(&lab.backend, "rx") > 1514 && mean_len(&lab.backend, "tx") > 1514);
+    assert!(mean_len(&bed.backend, "rx") > 1514 && mean_len(&bed.backend, "tx") > 1514);
 
     host.sh("echo 0 > /proc/sys/net/ipv6/conf/tap0/disable_ipv6; ip address add 2001:db8::1/64 dev tap0 nodad");
-    lab.vm.sh("cd /proc/sys/net/ipv6/conf/eth0; echo 0 > accept_dad; echo 0 > disable_ipv6; ip address add 2001:db8::2/64 dev eth0");
+    bed.vm.sh("cd /proc/sys/net/ipv6/conf/eth0; echo 0 > accept_dad; echo 0 > disable_ipv6; ip address add 2001:db8::2/64 dev eth0");
     traffic::echo("2001:db8::2");
-    let stats = lab.backend.stats();
+    let stats = bed.backend.stats();
     for feature in [
         "VERSION_1",
         "MRG_RXBUF",
@@ -40,7 +40,7 @@ fn ping_and_random_bytes_cross_with_offloads(host: &Host, qemu: Qemu) {
         assert!(stats.has_feature(feature), "{feature}");
     }
     assert_eq!(stats.sum("rx/drops") + stats.sum("tx/drops"), 0);
-    lab.backend.expect_asleep();
+    bed.backend.expect_asleep();
 }
 
 fn a_legacy_driver_without_extras_works(host: &Host, qemu: Qemu) {
@@ -55,40 +55,43 @@ fn a_legacy_driver_without_extras_works(host: &Host, qemu: Qemu) {
         "guest_ufo",
     ];
     let device = off.map(|feature| format!(",{feature}=off")).concat() + ",disable-modern=on";
-    let mut lab = Lab::start(host, Config { device, ..qemu.into() }, "");
-    lab.vm.sh("agent echo");
+    let mut bed = Testbed::start(host, Config { device, ..qemu.into() }, "");
+    bed.vm.sh("agent echo");
     traffic::echo(GUEST);
-    let stats = lab.backend.stats();
+    let stats = bed.backend.stats();
     assert!(
         !stats.has_feature("VERSION_1")
             && !stats.has_feature("MRG_RXBUF")
             && stats.has_feature("HOST_TSO4")
     );
-    assert!(mean_len(&lab.backend, "rx") <= 1514);
+    assert!(mean_len(&bed.backend, "rx") <= 1514);
 }
 
 fn big_buffers_and_the_largest_mtu_work(host: &Host, qemu: Qemu) {
     let device = ",mrg_rxbuf=off,host_mtu=65521,rx_queue_size=1024,tx_queue_size=1024".into();
-    let mut lab = Lab::start(host, Config { device, ..qemu.into() }, "");
-    lab.backend.expect_log("ip link set tap0 mtu 65521");
-    assert_eq!(lab.vm.sh("agent echo; cat /sys/class/net/eth0/mtu"), "65521");
+    let mut bed = Testbed::start(host, Config { device, ..qemu.into() }, "");
+    bed.backend.expect_log("ip link set tap0 mtu 65521");
+    assert_eq!(bed.vm.sh("agent echo; cat /sys/class/net/eth0/mtu"), "65521");
     host.sh(&format!("ip link set tap0 mtu 65521; ping -c 1 -w 60 -M do -s 65493 {GUEST}"));
     traffic::echo(GUEST);
-    assert!(lab.backend.stats().sum("rx/direct_frames") > 0);
+    assert!(bed.backend.stats().sum("rx/direct_frames") > 0);
 }
 
 fn every_flow_arrives_as_the_guest_changes_its_pairs(host: &Host, qemu: Qemu) {
-    let mut lab =
-        Lab::start(host, Config { pairs: 4, ..qemu.into() }, "--queue-pairs 4 --stall-timeout off");
-    lab.vm.sh("agent sink");
+    let mut bed = Testbed::start(
+        host,
+        Config { pairs: 4, ..qemu.into() },
+        &crate::common::lossless("--queue-pairs 4"),
+    );
+    bed.vm.sh("agent sink");
     let wire = Wire::sender(TAP);
     for pairs in [1, 4, 2] {
-        lab.vm.sh(&format!("ethtool -L eth0 combined {pairs}"));
+        bed.vm.sh(&format!("ethtool -L eth0 combined {pairs}"));
         let before =
-            lab.backend.wait_until("the pairs are active", |stats| stats.active_pairs() == pairs);
+            bed.backend.wait_until("the pairs are active", |stats| stats.active_pairs() == pairs);
         (0..500).for_each(|flow| wire.send(&frame::build(1000 + flow, 0, 60)));
         Sink::collect(500);
-        let after = lab.backend.stats();
+        let after = bed.backend.stats();
         let grown = |pair| {
             after.get(&format!("/pairs/{pair}/rx/frames"))
                 > before.get(&format!("/pairs/{pair}/rx/frames"))
@@ -105,7 +108,7 @@ fn private_memory_is_named_in_the_log(host: &Host, qemu: Qemu) {
     let mut vm = Vm::boot(
         host,
         &Config { memory: "share=off", ..qemu.into() },
-        &Nic::Connect(&backend.socket),
+        &[Nic::Connect(&backend.socket)],
     );
     vm.sh("arping -c 1 -w 1 -I eth0 192.0.2.1 || true");
     backend.expect_log("share=on");

@@ -1,91 +1,87 @@
 //! What happens to a VM in its life.
 
 use nix::sys::signal::{SIGKILL, SIGTERM};
+use qemu_guest::traffic::{self, Echo};
+use qemu_guest::{Config, GUEST, Nic, Qemu, Testbed, Vm};
+use rig::KernelFeature::HugePages;
 use rig::{Backend, Host, TAP, wait_until};
 use serde_json::json;
-use vm::traffic::{self, Echo};
-use vm::{Config, GUEST, Lab, Nic, Qemu, Vm};
 
 on_each_qemu!(
     traffic_returns_after_reboots_reloads_and_replugs,
     memory_is_hotplugged_under_load,
-    huge_pages_work,
+    huge_pages_work[HugePages],
     the_next_qemu_is_served,
     a_stream_survives_a_killed_backend,
 );
 
 fn traffic_returns_after_reboots_reloads_and_replugs(host: &Host, qemu: Qemu) {
     let config = Config { pairs: 2, ..qemu.into() };
-    let mut lab = Lab::start(host, config.clone(), "--queue-pairs 2");
+    let mut bed = Testbed::start(host, config.clone(), "--queue-pairs 2");
     for orderly in [true, false] {
-        lab.ping(host);
+        bed.ping(host);
         if orderly {
-            lab.vm.start("reboot -f")
+            bed.vm.start("reboot -f")
         } else {
-            drop(lab.vm.execute("system_reset", json!({})))
+            drop(bed.vm.execute("system_reset", json!({})))
         }
-        lab.vm.finish();
+        bed.vm.finish();
     }
-    lab.ping(host);
-    lab.vm.sh("rmmod virtio_net; insmod /modules/virtio_net.ko; nic-up");
-    lab.ping(host);
+    bed.ping(host);
+    bed.vm.sh("rmmod virtio_net; insmod /modules/virtio_net.ko; nic-up");
+    bed.ping(host);
 
-    lab.vm.execute("device_del", json!({ "id": "nic" }));
+    bed.vm.execute("device_del", json!({ "id": "nic0" }));
     wait_until("the card is gone", || {
-        !lab.vm.monitor("info network").contains("model=virtio-net-pci")
+        !bed.vm.monitor("info network").contains("model=virtio-net-pci")
     });
-    assert_eq!(lab.vm.monitor(&format!("device_add {}", config.card())), "");
-    lab.vm.sh("nic-up; agent echo");
-    lab.recount();
+    assert_eq!(bed.vm.monitor(&format!("device_add {}", config.card(0))), "");
+    bed.vm.sh("nic-up; agent echo");
+    bed.recount();
     traffic::echo(GUEST);
 }
 
 fn memory_is_hotplugged_under_load(host: &Host, qemu: Qemu) {
-    let mut lab = Lab::start(host, Config { pairs: 2, ..qemu.into() }, "--queue-pairs 2");
-    lab.vm.sh("agent echo");
-    let (stream, mappings) = (Echo::start(GUEST, 0), lab.backend.resources()[2]);
+    let mut bed = Testbed::start(host, Config { pairs: 2, ..qemu.into() }, "--queue-pairs 2");
+    bed.vm.sh("agent echo");
+    let (stream, mappings) = (Echo::start(GUEST, 0), bed.backend.resources()[2]);
     for slot in 1..=2 {
         stream.expect_progress();
         assert_eq!(
-            lab.vm
+            bed.vm
                 .monitor(&format!("object_add memory-backend-memfd,id=m{slot},size=128M,share=on")),
             ""
         );
-        assert_eq!(lab.vm.monitor(&format!("device_add pc-dimm,memdev=m{slot}")), "");
-        wait_until("the backend has mapped it", || lab.backend.resources()[2] == mappings + slot);
+        assert_eq!(bed.vm.monitor(&format!("device_add pc-dimm,memdev=m{slot}")), "");
+        wait_until("the backend has mapped it", || bed.backend.resources()[2] == mappings + slot);
     }
     wait_until("the guest uses it", || {
-        let total: u32 = lab.vm.sh("awk '/MemTotal/ { print $2 }' /proc/meminfo").parse().unwrap();
+        let total: u32 = bed.vm.sh("awk '/MemTotal/ { print $2 }' /proc/meminfo").parse().unwrap();
         total >> 10 > Config::MEMORY_MIB + 128
     });
     stream.expect_progress();
     stream.finish();
-    assert_eq!(lab.backend.stats().sum("rx/faults") + lab.backend.stats().sum("tx/drops"), 0);
+    assert_eq!(bed.backend.stats().sum("rx/faults") + bed.backend.stats().sum("tx/drops"), 0);
 }
 
 fn huge_pages_work(host: &Host, qemu: Qemu) {
-    // `tests/run` lets the kernel hand out huge pages on demand while the tests run.
-    let allowed = std::fs::read_to_string("/proc/sys/vm/nr_overcommit_hugepages");
-    if allowed.is_err() && host.skip("huge pages") {
-        return;
-    }
-    let mut lab = Lab::start(host, Config { memory: "share=on,hugetlb=on", ..qemu.into() }, "");
-    lab.vm.sh("agent echo");
+    let mut bed = Testbed::start(host, Config { memory: "share=on,hugetlb=on", ..qemu.into() }, "");
+    bed.vm.sh("agent echo");
     traffic::echo(GUEST);
-    assert_ne!(lab.backend.status("HugetlbPages"), "0 kB");
+    assert_ne!(bed.backend.status("HugetlbPages"), "0 kB");
 }
 
 fn the_next_qemu_is_served(host: &Host, qemu: Qemu) {
     for (options, signals) in [("", &[SIGKILL, SIGTERM][..]), ("--client", &[SIGKILL])] {
         let backend = Backend::start(host, options);
-        vm::address_host(host, TAP);
-        let nic = if options.is_empty() {
+        qemu_guest::address_host(host, TAP);
+        let nics = [if options.is_empty() {
             Nic::Connect(&backend.socket)
         } else {
             Nic::Listen(&backend.socket)
-        };
+        }];
         for signal in signals {
-            let mut vm = Vm::boot(host, &qemu.into(), &nic);
+            let mut vm = Vm::boot(host, &qemu.into(), &nics);
             vm.sh("ping -c 1 -W 60 192.0.2.1");
             vm.process.signal(*signal);
             wait_until("the TAP has no carrier", || host.link(TAP, "carrier") == 0);
@@ -95,18 +91,18 @@ fn the_next_qemu_is_served(host: &Host, qemu: Qemu) {
 
 fn a_stream_survives_a_killed_backend(host: &Host, qemu: Qemu) {
     host.sh("ip tuntap add tap0 mode tap");
-    let mut lab = Lab::start(host, qemu, "");
-    lab.vm.sh("agent echo");
+    let mut bed = Testbed::start(host, qemu, "");
+    bed.vm.sh("agent echo");
     let stream = Echo::start(GUEST, 0);
     for _ in 0..3 {
         stream.expect_progress();
-        lab.backend.kill();
-        lab.backend = Backend::start(host, "");
-        lab.backend.wait_until("QEMU is back", |stats| stats.active_pairs() == 1);
-        vm::address_host(host, TAP);
+        bed.backend.kill();
+        bed.backend = Backend::start(host, "");
+        bed.backend.wait_until("QEMU is back", |stats| stats.active_pairs() == 1);
+        qemu_guest::address_host(host, TAP);
     }
     stream.expect_progress();
     stream.finish();
-    lab.recount();
-    lab.ping(host);
+    bed.recount();
+    bed.ping(host);
 }

@@ -1,11 +1,11 @@
 //! Live migration between two backends on a bridge.
 
+use qemu_guest::traffic::Echo;
+use qemu_guest::{Config, GUEST, Nic, Qemu, Testbed, Vm};
 use rig::{Backend, Host, wait_until};
 use serde_json::json;
-use vm::traffic::Echo;
-use vm::{Config, GUEST, Lab, Nic, Qemu, Vm};
 
-on_each_qemu!(a_stream_crosses_a_migration, the_bridge_learns_where_a_silent_guest_went);
+on_each_qemu!(a_stream_crosses_a_migration, the_bridge_learns_where_a_silent_guest_went,);
 
 /// Without KVM, QEMU before 9.0 loses some of the guest's own writes in a migration, unless the size
 /// of its memory is no multiple of 256 KiB. See `docs/features.md`.
@@ -15,12 +15,12 @@ const MEMORY_KIB: u32 = (Config::MEMORY_MIB << 10) + 8;
 fn pair(host: &Host, config: Config) -> [(Vm, Backend); 2] {
     let backends = ["tap0", "tap1"].map(|tap| Backend::start_on(host, tap, ""));
     host.sh("ip link add bridge0 type bridge mcast_snooping 0; for d in tap0 tap1; do ip link set $d master bridge0; done");
-    vm::address_host(host, "bridge0");
+    qemu_guest::address_host(host, "bridge0");
     let mut incoming = [false, true].into_iter();
     backends.map(|backend| {
         let config =
             Config { incoming: incoming.next().unwrap(), memory_kib: MEMORY_KIB, ..config.clone() };
-        (Vm::boot(host, &config, &Nic::Connect(&backend.socket)), backend)
+        (Vm::boot(host, &config, &[Nic::Connect(&backend.socket)]), backend)
     })
 }
 
@@ -43,9 +43,9 @@ fn a_stream_crosses_a_migration(host: &Host, qemu: Qemu) {
     stream.finish();
     assert!(new.stats().sum("rx/bytes") > 1 << 20);
 
-    let mut lab = Lab::new(target, new);
-    lab.recount();
-    lab.ping(host);
+    let mut bed = Testbed::new(target, new);
+    bed.recount();
+    bed.ping(host);
 }
 
 fn the_bridge_learns_where_a_silent_guest_went(host: &Host, qemu: Qemu) {

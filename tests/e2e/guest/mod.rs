@@ -2,23 +2,22 @@
 
 /// Runs each `fn(&Host, Qemu)` on both engines with the system's QEMU, and once with QEMU 10.
 macro_rules! on_each_qemu {
-    ($($test:ident),* $(,)?) => {$(
-        mod $test {
-            #[test]
-            fn uring() {
-                crate::common::with_uring(|host| super::$test(host, vm::Qemu::System));
-            }
-
-            #[test]
-            fn plain() {
-                super::$test(&rig::Host::new("plain"), vm::Qemu::System);
-            }
-
-            #[test]
-            fn qemu_10() {
-                super::$test(&rig::Host::new("auto"), vm::Qemu::Ten);
-            }
-        }
+    ($($test:ident $([$($need:expr),*])?),* $(,)?) => {$(
+        register!(
+            $test, "::uring", "uring",
+            [crate::tools::Tool::RealGuest, rig::KernelFeature::IoUring $($(, $need)*)?],
+            |host| $test(host, qemu_guest::Qemu::System)
+        );
+        register!(
+            $test, "::plain", "plain",
+            [crate::tools::Tool::RealGuest $($(, $need)*)?],
+            |host| $test(host, qemu_guest::Qemu::System)
+        );
+        register!(
+            $test, "::qemu_10", "auto",
+            [crate::tools::Tool::RealGuest, crate::tools::Tool::QemuTen $($(, $need)*)?],
+            |host| $test(host, qemu_guest::Qemu::Ten)
+        );
     )*};
 }
 
@@ -26,4 +25,4 @@ mod device;
 mod flood;
 mod life;
 mod migration;
-mod old_kernel;
+pub mod old_kernel;

@@ -1,16 +1,19 @@
 //! The backend on Linux 6.1, which has no backpressure. This test program runs inside the guest.
 
+use qemu_guest::{Config, Qemu, Vm};
 use rig::frame::Checker;
 use rig::{Backend, Guest, Host, TAP, Wire};
-use vm::{Config, Nic, Qemu, Vm};
 
-const INSIDE: &str = "VHOST_USER_TAP_OLD_KERNEL";
+use crate::tools::Tool;
 
-#[test]
-fn auto_falls_back_to_what_works_there() {
-    let host = Host::new("auto");
+/// Set for the part that runs inside the guest.
+pub const INSIDE: &str = "VHOST_USER_TAP_OLD_KERNEL";
+
+once!(auto_falls_back_to_what_works_there [Tool::RealGuest, Tool::OldKernel]);
+
+fn auto_falls_back_to_what_works_there(host: &Host) {
     if std::env::var_os(INSIDE).is_some() {
-        return inside(&host);
+        return inside(host);
     }
     let tests = std::env::current_exe().unwrap();
     let programs = vec![
@@ -18,8 +21,7 @@ fn auto_falls_back_to_what_works_there() {
         Backend::command().get_program().into(),
         host.sh("command -v tc").trim().into(),
     ];
-    let mut vm =
-        Vm::boot(&host, &Config { kernel: "6.1", programs, ..Qemu::System.into() }, &Nic::None);
+    let mut vm = Vm::boot(host, &Config { kernel: "6.1", programs, ..Qemu::System.into() }, &[]);
     // The root of an initramfs cannot be made private, as the rig does with the root.
     let output = vm.sh(&format!(
         "mkdir /root2; mount --rbind / /root2; {INSIDE}=1 VHOST_USER_TAP=/opt/vhost-user-tap chroot /root2 /opt/{} old_kernel",

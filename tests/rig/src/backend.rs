@@ -1,5 +1,7 @@
 //! The backend under test, as a process.
 
+use std::borrow::Borrow;
+use std::fs::File;
 use std::io::Read;
 use std::ops::{Deref, DerefMut};
 use std::os::unix::net::UnixStream;
@@ -11,7 +13,7 @@ use std::time::Instant;
 
 use nix::sys::signal::Signal;
 
-use crate::{Host, PATIENCE, Process, Stats, TAP, artefact, wait_until};
+use crate::{Host, PATIENCE, Process, Stats, TAP, artefact, sys, wait_until};
 
 /// What software guests have seen in their rings.
 #[derive(Debug, Default)]
@@ -57,6 +59,21 @@ impl Backend {
             .arg(&socket)
             .args(["--tap", tap])
             .args(options.split_whitespace());
+        Self::spawn(host, &mut command, &socket)
+    }
+
+    /// Starts a backend on inherited queues of a device.
+    pub fn start_on_queues<'q>(
+        host: &Host,
+        queues: impl IntoIterator<Item = &'q File>,
+        options: &str,
+    ) -> Self {
+        let (socket, mut command) = (host.path("vhost.sock"), Self::command());
+        command.arg("--socket-path").arg(&socket).args(options.split_whitespace());
+        for queue in queues {
+            let number = sys::pass(&mut command, queue);
+            command.args(["--tap-fd", &number]);
+        }
         Self::spawn(host, &mut command, &socket)
     }
 
@@ -140,6 +157,12 @@ impl Deref for Backend {
     type Target = Process;
 
     fn deref(&self) -> &Process {
+        &self.process
+    }
+}
+
+impl Borrow<Process> for Backend {
+    fn borrow(&self) -> &Process {
         &self.process
     }
 }

@@ -1,7 +1,6 @@
 //! A private network namespace.
 
 use std::fs::{self, Permissions};
-use std::io::Write;
 use std::os::unix::fs::PermissionsExt;
 use std::path::PathBuf;
 use std::process::Command;
@@ -9,8 +8,6 @@ use std::process::Command;
 use nix::mount::{MsFlags, mount};
 use nix::sched::{CloneFlags, unshare};
 use tempfile::TempDir;
-
-use crate::sys;
 
 /// The name of the TAP, where there is only one.
 pub const TAP: &str = "tap0";
@@ -20,6 +17,33 @@ pub fn artefact(name: &str) -> PathBuf {
     let running = std::env::current_exe().unwrap();
     let mut candidates = running.ancestors().skip(1).take(2).map(|directory| directory.join(name));
     candidates.find(|path| path.is_file()).unwrap_or_else(|| panic!("{name} has not been built"))
+}
+
+/// A root qdisc, with its children summed up.
+#[derive(Clone, Debug)]
+#[allow(missing_docs)]
+pub struct QdiscCounts {
+    pub kind: String,
+    /// In frames.
+    pub backlog: u64,
+    pub drops: u64,
+}
+
+/// The frames for a guest that the host's kernel has dropped.
+#[derive(Clone, Copy, Debug)]
+pub struct Drops {
+    /// Blindly, by a TAP whose ring was full or whose filter refused them.
+    pub tap: u64,
+    /// On purpose.
+    pub qdisc: u64,
+}
+
+impl std::ops::Sub for Drops {
+    type Output = Self;
+
+    fn sub(self, earlier: Self) -> Self {
+        Self { tap: self.tap - earlier.tap, qdisc: self.qdisc - earlier.qdisc }
+    }
 }
 
 /// The calling thread, and all threads and processes that it starts, are in the namespace.
@@ -44,6 +68,12 @@ impl Host {
         Self { directory, engine }
     }
 
+    /// Runs `work` on a host of its own, and leaves the caller's namespace and CPUs as they are.
+    pub fn isolated<T: Send>(work: impl FnOnce(&Self) -> T + Send) -> T {
+        std::thread::scope(|scope| scope.spawn(|| work(&Self::new("auto"))).join())
+            .unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+    }
+
     /// A path in a directory that lasts as long as the host.
     pub fn path(&self, name: &str) -> PathBuf {
         self.directory.path().join(name)
@@ -52,15 +82,36 @@ impl Host {
     /// Runs a shell script that must succeed, and returns its output.
     #[track_caller]
     pub fn sh(&self, script: &str) -> String {
+        self.run(["sh", "-ec", script])
+    }
+
+    /// Runs a program that must succeed, and returns its output.
+    #[track_caller]
+    pub fn run<'w>(&self, words: impl IntoIterator<Item = &'w str>) -> String {
+        let words = Vec::from_iter(words);
         let output =
-            Command::new("sh").args(["-ec", script]).current_dir(&self.directory).output().unwrap();
+            Command::new(words[0]).args(&words[1..]).current_dir(&self.directory).output().unwrap();
         let text = String::from_utf8_lossy(&output.stdout).into_owned();
         assert!(
             output.status.success(),
-            "{script}: {text}{}",
+            "{}: {text}{}",
+            words.join(" "),
             String::from_utf8_lossy(&output.stderr)
         );
         text
+    }
+
+    /// What `tc` says of the root qdisc of `device`.
+    pub fn qdisc(&self, device: &str) -> QdiscCounts {
+        let json = self.run(["tc", "-s", "-j", "qdisc", "show", "dev", device, "root"]);
+        let root = &serde_json::from_str::<serde_json::Value>(&json).unwrap()[0];
+        let [backlog, drops] = ["qlen", "drops"].map(|field| root[field].as_u64().unwrap());
+        QdiscCounts { kind: root["kind"].as_str().unwrap().into(), backlog, drops }
+    }
+
+    /// What `device` and its qdisc have dropped so far.
+    pub fn drops(&self, device: &str) -> Drops {
+        Drops { tap: self.link(device, "statistics/tx_dropped"), qdisc: self.qdisc(device).drops }
     }
 
     /// A number from `/sys/class/net/<device>/`.
@@ -70,21 +121,5 @@ impl Host {
             .trim()
             .parse()
             .unwrap()
-    }
-
-    /// Whether a test of backpressure must be skipped on this kernel. If so, it says that loudly.
-    pub fn lacks_backpressure(&self) -> bool {
-        !sys::kernel_has_backpressure() && self.skip("IFF_BACKPRESSURE")
-    }
-
-    /// Says that the test is skipped for want of a kernel feature, past the capture of its output.
-    pub fn skip(&self, feature: &str) -> bool {
-        let thread = std::thread::current();
-        let line = format!(
-            "\n*** SKIPPED {}: this kernel has no {feature} ***\n",
-            thread.name().unwrap_or("")
-        );
-        std::io::stderr().write_all(line.as_bytes()).unwrap();
-        true
     }
 }

@@ -5,10 +5,13 @@
 //! no code with the backend, and reports every failure by panicking.
 
 mod backend;
+mod card;
 pub mod features;
 pub mod frame;
 mod guest;
 mod host;
+mod kernel;
+pub mod lab;
 mod memory;
 mod nic;
 mod process;
@@ -20,12 +23,14 @@ mod wait;
 mod wire;
 
 pub use backend::Backend;
+pub use card::{Card, VhostNet, VhostUser};
 pub use guest::{Driver, Guest};
-pub use host::{Host, TAP, artefact};
+pub use host::{Drops, Host, QdiscCounts, TAP, artefact};
+pub use kernel::{KernelFeature, kernel_release};
 pub use memory::Memory;
 pub use nic::{Received, Rx, Tx};
 pub use process::Process;
 pub use queue::{Descriptor, Queue};
 pub use stats::Stats;
-pub use wait::{PATIENCE, wait_for, wait_until};
+pub use wait::{PATIENCE, holds_within, wait_for, wait_until};
 pub use wire::Wire;

@@ -86,6 +86,10 @@ impl Queue {
         self.memory.word(self.avail + 4 + 2 * u64::from(self.size))
     }
 
+    fn avail_event(&self) -> &AtomicU16 {
+        self.memory.word(self.used + 4 + 8 * u64::from(self.size))
+    }
+
     fn suppress_interrupts(&self) {
         match self.event_idx {
             true => self.used_event().store(self.reaped.wrapping_sub(1), Relaxed),
@@ -103,6 +107,11 @@ impl Queue {
         self.offered.wrapping_sub(self.reaped)
     }
 
+    /// Whether the device has asked for a kick at the next buffer. It needs `EVENT_IDX`.
+    pub fn device_awaits_buffer(&self) -> bool {
+        self.avail_event().load(Acquire) == self.published
+    }
+
     /// Adds a chain to the available ring. The device sees it after `publish`.
     pub fn offer(&mut self, head: u16) {
         self.memory
@@ -117,7 +126,7 @@ impl Queue {
         self.memory.word(self.avail + 2).store(new, Release);
         fence(SeqCst);
         let wanted = if self.event_idx {
-            let event = self.memory.word(self.used + 4 + 8 * u64::from(self.size)).load(Relaxed);
+            let event = self.avail_event().load(Relaxed);
             new.wrapping_sub(event).wrapping_sub(1) < new.wrapping_sub(old)
         } else {
             old != new && self.memory.word(self.used).load(Relaxed) & 1 == 0

@@ -3,13 +3,15 @@
 
 use std::fs::{File, OpenOptions};
 use std::io;
-use std::os::fd::{AsFd, AsRawFd, RawFd};
+use std::os::fd::{AsFd, AsRawFd, FromRawFd, IntoRawFd, OwnedFd, RawFd};
 use std::os::unix::fs::OpenOptionsExt;
 use std::os::unix::process::CommandExt;
 use std::process::Command;
 
+use io_uring::{IoUring, opcode, squeue, types};
 use nix::sched::{CpuSet, sched_setaffinity};
 use nix::unistd::Pid;
+use vmm_sys_util::eventfd::EventFd;
 
 /// The kernel's flag.
 pub const IFF_BACKPRESSURE: i32 = 0x80;
@@ -28,34 +30,95 @@ pub fn open_device(path: impl AsRef<std::path::Path>) -> File {
 /// Opens a queue of the TAP `name`, and creates the device if need be.
 pub fn open_tap(name: &str, flags: i32) -> File {
     let queue = open_device("/dev/net/tun");
-    let mut request = [0_u8; size_of::<libc::ifreq>()];
-    request[..name.len()].copy_from_slice(name.as_bytes());
-    request[libc::IFNAMSIZ..][..2].copy_from_slice(&flags.to_le_bytes()[..2]);
-    // SAFETY: TUNSETIFF accesses one `ifreq`.
-    check(unsafe { libc::ioctl(queue.as_raw_fd(), libc::TUNSETIFF, request.as_mut_ptr()) })
-        .unwrap();
+    configure_queue(&queue, libc::TUNSETIFF, name, flags);
     queue
 }
 
-fn tap_int(queue: &File, request: libc::Ioctl, mut value: i32) -> i32 {
+/// Attaches a queue of a multiqueue TAP, or detaches it.
+pub fn set_attached(queue: &File, attached: bool) {
+    let flags = if attached { libc::IFF_ATTACH_QUEUE } else { libc::IFF_DETACH_QUEUE };
+    configure_queue(queue, libc::TUNSETQUEUE, "", flags);
+}
+
+fn configure_queue(queue: &File, request: libc::Ioctl, name: &str, flags: i32) {
+    let mut ifreq = [0_u8; size_of::<libc::ifreq>()];
+    ifreq[..name.len()].copy_from_slice(name.as_bytes());
+    ifreq[libc::IFNAMSIZ..][..2].copy_from_slice(&flags.to_le_bytes()[..2]);
+    // SAFETY: the callers' requests access one `ifreq`.
+    check(unsafe { libc::ioctl(queue.as_raw_fd(), request, ifreq.as_mut_ptr()) }).unwrap();
+}
+
+pub(crate) fn int_request(file: impl AsFd, request: libc::Ioctl, mut value: i32) -> i32 {
     // SAFETY: the callers' requests access one int.
-    check(unsafe { libc::ioctl(queue.as_raw_fd(), request, &raw mut value) }).unwrap();
+    check(unsafe { libc::ioctl(file.as_fd().as_raw_fd(), request, &raw mut value) }).unwrap();
     value
+}
+
+/// The same eventfd, as the `vhost` crate wants it.
+pub(crate) fn share_event(event: impl AsFd) -> EventFd {
+    let copy = event.as_fd().try_clone_to_owned().unwrap();
+    // SAFETY: the copy has no other owner.
+    unsafe { EventFd::from_raw_fd(copy.into_raw_fd()) }
 }
 
 /// Sets the length of the virtio-net header.
 pub fn set_header_len(queue: &File, len: i32) {
-    tap_int(queue, libc::TUNSETVNETHDRSZ, len);
+    int_request(queue, libc::TUNSETVNETHDRSZ, len);
 }
 
 /// Limits the bytes that a queue may have on their way through the host.
 pub fn set_tap_send_buffer(queue: &File, bytes: i32) {
-    tap_int(queue, libc::TUNSETSNDBUF, bytes);
+    int_request(queue, libc::TUNSETSNDBUF, bytes);
 }
 
-/// Whether this kernel has `IFF_BACKPRESSURE`.
-pub fn kernel_has_backpressure() -> bool {
-    tap_int(&open_device("/dev/net/tun"), libc::TUNGETFEATURES, 0) & IFF_BACKPRESSURE != 0
+/// The flags for TAP devices that this kernel knows.
+pub(crate) fn tap_features(queue: &File) -> i32 {
+    int_request(queue, libc::TUNGETFEATURES, 0)
+}
+
+pub(crate) fn set_offloads(queue: &File, offloads: u32) -> io::Result<()> {
+    // SAFETY: TUNSETOFFLOAD takes its argument by value.
+    check(unsafe { libc::ioctl(queue.as_raw_fd(), libc::TUNSETOFFLOAD, u64::from(offloads)) })
+        .map(drop)
+}
+
+/// Whether an io_uring of the kind that the backend uses can read `queue` without waiting.
+pub(crate) fn uring_reads(queue: &File) -> bool {
+    let Ok(mut uring) =
+        IoUring::<squeue::Entry>::builder().setup_single_issuer().setup_defer_taskrun().build(1)
+    else {
+        return false;
+    };
+    let read = opcode::Read::new(types::Fd(queue.as_raw_fd()), std::ptr::null_mut(), 0);
+    // SAFETY: a read of no bytes accesses no memory.
+    unsafe { uring.submission().push(&read.rw_flags(libc::RWF_NOWAIT).build()) }.unwrap();
+    uring.submit_and_wait(1).unwrap();
+    uring.completion().all(|done| done.result() == 0 || done.result() == -libc::EAGAIN)
+}
+
+/// Has the driver of `device` drop each frame in XDP, for as long as the returned link is open.
+pub fn drop_in_xdp(device: &str) -> OwnedFd {
+    const PROG_LOAD: i32 = 5;
+    const LINK_CREATE: i32 = 28;
+    const PROG_TYPE_XDP: u64 = 6;
+    const ATTACH_XDP: u64 = 37;
+    const DRIVER_MODE: u64 = 4;
+    /// `r0 = XDP_DROP`, and `exit`.
+    const PROGRAM: &[u64] = &[0xb7 | 1 << 32, 0x95];
+    let bpf = |command: i32, attributes: &[u64]| {
+        // SAFETY: the kernel reads `attributes`, and the constants to which those point.
+        let fd = unsafe {
+            libc::syscall(libc::SYS_bpf, command, attributes.as_ptr(), size_of_val(attributes))
+        };
+        let fd = check(fd.try_into().unwrap()).unwrap();
+        // SAFETY: both commands return a new descriptor.
+        unsafe { OwnedFd::from_raw_fd(fd) }
+    };
+    let (code, licence) = (PROGRAM.as_ptr().addr() as u64, c"Apache-2.0".as_ptr().addr() as u64);
+    let program = bpf(PROG_LOAD, &[PROG_TYPE_XDP | (PROGRAM.len() as u64) << 32, code, licence]);
+    let index = u64::from(nix::net::if_::if_nametoindex(device).unwrap());
+    let fd = u64::from(program.as_raw_fd().cast_unsigned());
+    bpf(LINK_CREATE, &[fd | index << 32, ATTACH_XDP | DRIVER_MODE << 32])
 }
 
 /// Sets a socket option that is an int.
@@ -151,7 +214,12 @@ pub fn forbid(command: &mut Command, number: libc::c_long) {
 
 /// Pins the calling thread, and those that it starts, to `cpus`.
 pub fn pin(cpus: impl IntoIterator<Item = usize>) {
+    pin_thread(0, cpus);
+}
+
+/// Pins the thread with the id `thread` to `cpus`.
+pub fn pin_thread(thread: i32, cpus: impl IntoIterator<Item = usize>) {
     let mut set = CpuSet::new();
     cpus.into_iter().for_each(|cpu| set.set(cpu).unwrap());
-    sched_setaffinity(Pid::from_raw(0), &set).unwrap();
+    sched_setaffinity(Pid::from_raw(thread), &set).expect("CPUs that this machine has");
 }

@@ -115,6 +115,11 @@ impl Wire {
         sent.into()
     }
 
+    /// The memory of its frames that are still in a qdisc.
+    pub fn unsent_bytes(&self) -> u64 {
+        sys::int_request(&self.0, libc::TIOCOUTQ, 0).try_into().unwrap()
+    }
+
     /// Waits for a frame from the guest.
     #[track_caller]
     pub fn receive(&self) -> Vec<u8> {

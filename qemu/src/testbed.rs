@@ -18,19 +18,19 @@ pub fn address_host(host: &Host, device: &str) {
 
 /// When it is dropped, the guest's counters must agree with the backend's.
 #[allow(missing_docs)]
-pub struct Lab {
+pub struct Testbed {
     pub vm: Vm,
     pub backend: Backend,
     /// How far the backend's counts of frames received and sent are ahead of the guest's.
     lead: [i64; 2],
 }
 
-impl Lab {
+impl Testbed {
     /// Starts a backend with `options`, and boots a guest on it.
     pub fn start(host: &Host, config: impl Into<Config>, options: &str) -> Self {
         let backend = Backend::start(host, options);
         address_host(host, TAP);
-        let vm = Vm::boot(host, &config.into(), &Nic::Connect(&backend.socket));
+        let vm = Vm::boot(host, &config.into(), &[Nic::Connect(&backend.socket)]);
         Self::new(vm, backend)
     }
 
@@ -65,7 +65,7 @@ impl Lab {
     }
 }
 
-impl Drop for Lab {
+impl Drop for Testbed {
     fn drop(&mut self) {
         if !std::thread::panicking() && !self.vm.process.was_reaped() {
             wait_until("the guest has counted what the backend has", || {

@@ -1,0 +1,37 @@
+//! Whether guests run under KVM or are emulated.
+
+use std::process::{Command, Stdio};
+use std::sync::OnceLock;
+
+use crate::machine::project;
+use crate::{Config, Qemu};
+
+/// What runs a guest's code.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, strum::Display, strum::EnumString)]
+#[strum(serialize_all = "UPPERCASE", ascii_case_insensitive)]
+pub enum Accelerator {
+    /// The processor.
+    Kvm,
+    /// QEMU's emulator.
+    Tcg,
+}
+
+impl Accelerator {
+    /// KVM if `qemu/accel` finds that it works.
+    pub fn best() -> Self {
+        static BEST: OnceLock<Accelerator> = OnceLock::new();
+        *BEST.get_or_init(|| {
+            let mut probe = Command::new(project("qemu/accel"));
+            probe.arg(Config::from(Qemu::System).kernel_path()).stderr(Stdio::inherit());
+            let answer = String::from_utf8(probe.output().unwrap().stdout).unwrap();
+            answer.trim().parse().expect("an answer from qemu/accel")
+        })
+    }
+
+    pub(crate) fn arguments(self) -> &'static [&'static str] {
+        match self {
+            Self::Kvm => &["-accel", "kvm", "-cpu", "host"],
+            Self::Tcg => &["-accel", "tcg"],
+        }
+    }
+}

@@ -1,0 +1,142 @@
+//! Runs each test whose needs this machine meets, and reports each other one as ignored.
+//!
+//! `tests/run` asks what the tests need, installs that, and takes those whose needs the kernel does
+//! not meet to the lab. There it passes `--include-ignored`, with which an unmet need is a failure.
+
+use std::fmt::Display;
+use std::process::ExitCode;
+
+use clap::Parser;
+use itertools::Itertools;
+use libtest_mimic::{Arguments, Completion, Failed, Trial};
+use rig::{Host, KernelFeature};
+
+/// Something without which a test cannot run.
+pub trait Need: Display + Sync {
+    fn is_met(&self) -> bool;
+}
+
+impl Need for KernelFeature {
+    fn is_met(&self) -> bool {
+        self.is_present()
+    }
+}
+
+pub struct Test {
+    /// The path, with this crate's name in front.
+    pub path: &'static str,
+    pub needs: &'static [&'static dyn Need],
+    /// The `--io` of its backends.
+    pub engine: &'static str,
+    pub body: fn(&Host),
+}
+
+inventory::collect!(Test);
+
+/// Registers one test.
+macro_rules! register {
+    ($test:ident, $variant:literal, $engine:literal, [$($need:expr),*], $body:expr) => {
+        inventory::submit!(crate::harness::Test {
+            path: concat!(module_path!(), "::", stringify!($test), $variant),
+            needs: &[$(&$need),*],
+            engine: $engine,
+            body: $body,
+        });
+    };
+}
+
+/// Runs each `fn(&Host)` once. What it needs follows its name, in brackets.
+macro_rules! once {
+    ($($test:ident $([$($need:expr),*])?),* $(,)?) => {$(
+        register!($test, "", "auto", [$($($need),*)?], $test);
+    )*};
+}
+
+/// Like `once`, with io_uring and again with plain system calls.
+macro_rules! on_both_engines {
+    ($($test:ident $([$($need:expr),*])?),* $(,)?) => {$(
+        register!($test, "::uring", "uring", [rig::KernelFeature::IoUring $($(, $need)*)?], $test);
+        register!($test, "::plain", "plain", [$($($need),*)?], $test);
+    )*};
+}
+
+impl Test {
+    fn name(&self) -> &'static str {
+        self.path.trim_start_matches(concat!(env!("CARGO_CRATE_NAME"), "::"))
+    }
+
+    /// Why it cannot run here.
+    fn obstacle(&self) -> Option<String> {
+        if !nix::unistd::geteuid().is_root() {
+            return Some("needs root".into());
+        }
+        let unmet = self.needs.iter().filter(|need| !need.is_met()).join(", ");
+        (!unmet.is_empty()).then(|| format!("needs {unmet}"))
+    }
+
+    fn trial(&'static self, required: bool) -> Trial {
+        Trial::ignorable_test(self.name(), move || match self.obstacle() {
+            Some(obstacle) if required => Err(format!("it ran nowhere: it {obstacle}").into()),
+            Some(obstacle) => Ok(Completion::ignored_with(obstacle)),
+            None => self.run().map(|()| Completion::Completed),
+        })
+    }
+
+    /// A namespace belongs to a thread, and so do the processes that it starts.
+    fn run(&'static self) -> Result<(), Failed> {
+        let thread = std::thread::Builder::new().name(self.name().into());
+        let ended = thread.spawn(|| (self.body)(&Host::new(self.engine)))?.join();
+        ended.map_err(|_| "its panic is printed above".into())
+    }
+}
+
+#[derive(Parser)]
+struct Options {
+    #[command(flatten)]
+    libtest: Arguments,
+    /// More filters. A test runs if any of them matches
+    #[arg(value_name = "FILTER")]
+    more_filters: Vec<String>,
+    /// Leave out the tests that have this need
+    #[arg(long, value_name = "NEED")]
+    without: Vec<String>,
+    /// Print what the tests need, and run none
+    #[arg(long)]
+    list_needs: bool,
+    /// Print the tests that cannot run here, and run none
+    #[arg(long)]
+    list_unmet: bool,
+}
+
+impl Options {
+    fn selects(&self, test: &'static Test) -> bool {
+        let matches = |filter: Option<&String>| {
+            let arguments = Arguments { filter: filter.cloned(), ..self.libtest.clone() };
+            !arguments.is_filtered_out(&test.trial(false))
+        };
+        (matches(self.libtest.filter.as_ref()) || self.more_filters.iter().map(Some).any(matches))
+            && !test.needs.iter().any(|need| self.without.contains(&need.to_string()))
+    }
+}
+
+pub fn main() -> ExitCode {
+    let options = Options::parse();
+    let (tests, left_out): (Vec<_>, Vec<_>) = inventory::iter::<Test>()
+        .sorted_by_key(|test| test.path)
+        .partition(|test| options.selects(test));
+    if options.list_needs {
+        let needs = tests.iter().flat_map(|test| test.needs).map(ToString::to_string);
+        needs.unique().for_each(|need| println!("{need}"));
+    } else if options.list_unmet {
+        let unmet = tests.iter().filter(|test| !options.libtest.list && test.obstacle().is_some());
+        unmet.for_each(|test| println!("{}", test.name()));
+    } else {
+        let required = options.libtest.include_ignored;
+        let trials = tests.iter().chain(&left_out).map(|test| test.trial(required)).collect();
+        // The library takes one filter, so it is told which tests to skip instead.
+        let skip = left_out.iter().map(|test| test.name().into()).collect();
+        let arguments = Arguments { filter: None, skip, exact: true, ..options.libtest };
+        return libtest_mimic::run(&arguments, trials).exit_code();
+    }
+    ExitCode::SUCCESS
+}

@@ -1,0 +1,65 @@
+//! What the running kernel can do, as the kernel itself shows it.
+
+use std::fs::{self, File};
+use std::process::{Command, Stdio};
+use std::sync::OnceLock;
+
+use strum::EnumCount;
+
+use crate::{Host, TAP, sys};
+
+/// Something that not every kernel has.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, EnumCount, strum::Display)]
+#[strum(serialize_all = "kebab-case")]
+pub enum KernelFeature {
+    /// `IFF_BACKPRESSURE`.
+    Backpressure,
+    /// io_uring, with reads of a TAP that never wait.
+    IoUring,
+    /// UDP segmentation for TAP devices.
+    Uso,
+    /// The qdisc.
+    FqCodel,
+    /// `/dev/vhost-net`.
+    VhostNet,
+    /// The packet generator, with its module loaded.
+    Pktgen,
+    /// Huge pages on demand.
+    HugePages,
+}
+
+impl KernelFeature {
+    /// Tries it out, once, in a namespace of its own.
+    pub fn is_present(self) -> bool {
+        static ANSWERS: [OnceLock<bool>; KernelFeature::COUNT] =
+            [const { OnceLock::new() }; KernelFeature::COUNT];
+        *ANSWERS[self as usize].get_or_init(|| Host::isolated(|_| self.probe()))
+    }
+
+    fn probe(self) -> bool {
+        let tap = || sys::open_tap(TAP, sys::TAP_FLAGS);
+        match self {
+            Self::Backpressure => sys::tap_features(&tap()) & sys::IFF_BACKPRESSURE != 0,
+            Self::IoUring => sys::uring_reads(&tap()),
+            Self::Uso => {
+                sys::set_offloads(&tap(), libc::TUN_F_CSUM | libc::TUN_F_USO4 | libc::TUN_F_USO6)
+                    .is_ok()
+            }
+            Self::FqCodel => Command::new("tc")
+                .args(["qdisc", "add", "dev", "lo", "root", "fq_codel"])
+                .stderr(Stdio::null())
+                .status()
+                .expect("tc, from iproute2")
+                .success(),
+            Self::VhostNet => File::open("/dev/vhost-net").is_ok(),
+            Self::Pktgen => fs::exists("/proc/thread-self/net/pktgen").unwrap(),
+            Self::HugePages => fs::read_to_string("/proc/sys/vm/nr_overcommit_hugepages")
+                .is_ok_and(|pages| pages.trim() != "0"),
+        }
+    }
+}
+
+/// The kernel's release, as `uname -r` prints it.
+pub fn kernel_release() -> String {
+    fs::read_to_string("/proc/sys/kernel/osrelease").unwrap().trim().into()
+}
