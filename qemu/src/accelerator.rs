@@ -3,7 +3,7 @@
 use std::process::{Command, Stdio};
 use std::sync::OnceLock;
 
-use crate::machine::project;
+use crate::config::project;
 use crate::{Config, Qemu};
 
 /// What runs a guest's code.

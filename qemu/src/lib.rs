@@ -1,6 +1,7 @@
 //! A real Linux guest under QEMU. `qemu/setup` must have prepared its images.
 
 mod accelerator;
+mod config;
 mod machine;
 mod serial;
 pub mod stream;
@@ -8,5 +9,6 @@ mod testbed;
 pub mod traffic;
 
 pub use accelerator::Accelerator;
-pub use machine::{Config, Nic, Qemu, Vm};
+pub use config::{Config, Nic, Qemu};
+pub use machine::Vm;
 pub use testbed::{GUEST, Testbed, address_host};

@@ -1,0 +1,7 @@
+//! Boots the usual guest with each QEMU that is there, and saves it for an emulated lab.
+
+use qemu_guest::{Qemu, Vm};
+
+fn main() {
+    [Qemu::System, Qemu::Ten].into_iter().filter(|qemu| qemu.is_installed()).for_each(Vm::save);
+}

@@ -1,0 +1,188 @@
+//! The machine to start, as QEMU's command line.
+
+use std::fs::{self, File};
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use rig::sys;
+
+use crate::Accelerator;
+
+pub(crate) fn project(path: &str) -> PathBuf {
+    let path = Path::new(env!("CARGO_MANIFEST_DIR")).join("..").join(path);
+    assert!(path.exists(), "{} is missing; run qemu/setup --all", path.display());
+    path
+}
+
+/// Which QEMU to run.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Qemu {
+    /// The installed one: 7.2 on Debian 12.
+    System,
+    /// 10.0, from Debian's backports.
+    Ten,
+}
+
+impl Qemu {
+    /// Whether `qemu/setup` has fetched it.
+    pub fn is_installed(self) -> bool {
+        self == Self::System || project("target/rig").join("qemu-10").exists()
+    }
+
+    /// Where its usual guest is kept once it has booted.
+    pub(crate) fn saved_guest(self) -> PathBuf {
+        project("target/rig").join(format!("saved-{self:?}").to_lowercase())
+    }
+
+    fn command(self) -> Command {
+        if self == Self::System {
+            return Command::new("qemu-system-x86_64");
+        }
+        let root = project("target/rig/qemu-10/usr");
+        let mut command = Command::new(root.join("bin/qemu-system-x86_64"));
+        command.env("QEMU_MODULE_DIR", root.join("lib/x86_64-linux-gnu/qemu"));
+        command.arg("-L").arg(root.join("share/qemu")).arg("-L").arg(root.join("share/seabios"));
+        command
+    }
+}
+
+/// What is behind one of the guest's network cards.
+pub enum Nic<'a> {
+    /// A vhost-user backend that listens here. QEMU reconnects to it.
+    Connect(&'a Path),
+    /// A vhost-user backend that connects to here.
+    Listen(&'a Path),
+    /// QEMU's own tap backend.
+    Tap(&'a File),
+    /// The kernel's vhost-net.
+    VhostNet(&'a File),
+}
+
+/// The machine to start.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Config {
+    /// Which QEMU.
+    pub qemu: Qemu,
+    /// The kernel's version.
+    pub kernel: &'static str,
+    /// The guest's CPUs.
+    pub cpus: u32,
+    /// The card's queue pairs.
+    pub pairs: u32,
+    /// More options of the card, each after a comma.
+    pub device: String,
+    /// The guest's memory in KiB.
+    pub memory_kib: u32,
+    /// The options of the memory backend.
+    pub memory: &'static str,
+    /// More programs for the guest's `/opt`.
+    pub programs: Vec<PathBuf>,
+    /// Whether it waits for a migration rather than boots.
+    pub incoming: bool,
+}
+
+impl From<Qemu> for Config {
+    fn from(qemu: Qemu) -> Self {
+        Self {
+            qemu,
+            kernel: "6.12",
+            cpus: 1,
+            pairs: 1,
+            device: String::new(),
+            memory_kib: Self::MEMORY_MIB << 10,
+            memory: "share=on",
+            programs: Vec::new(),
+            incoming: false,
+        }
+    }
+}
+
+impl Config {
+    /// The guest's usual memory in MiB.
+    pub const MEMORY_MIB: u32 = 384;
+
+    /// The card `nic<index>`, as `-device` and `device_add` take it.
+    pub fn card(&self, index: usize) -> String {
+        // QEMU 7.2 crashes if an emulated guest uses MSI-X on a vhost-user card.
+        let crashes = self.qemu == Qemu::System && Accelerator::best() == Accelerator::Tcg;
+        let vectors = if crashes { 0 } else { 2 * self.pairs + 2 };
+        let multiqueue = if self.pairs > 1 { "on" } else { "off" };
+        format!(
+            "virtio-net-pci,id=nic{index},netdev=net{index},mac=52:54:00:00:00:02,romfile=,vectors={vectors},mq={multiqueue}{}",
+            self.device
+        )
+    }
+
+    /// The kernel's image.
+    pub fn kernel_path(&self) -> PathBuf {
+        project(&format!("target/rig/linux-{}/vmlinuz", self.kernel))
+    }
+
+    /// Writes the guest's initramfs to `path`.
+    pub fn write_initramfs(&self, path: &Path) {
+        let mut parts = vec![
+            project("target/rig/base.cpio"),
+            project(&format!("target/rig/linux-{}/modules.cpio", self.kernel)),
+        ];
+        if !self.programs.is_empty() {
+            assert!(
+                Command::new(project("qemu/pack"))
+                    .arg(path)
+                    .args(&self.programs)
+                    .status()
+                    .unwrap()
+                    .success()
+            );
+            parts.push(path.into());
+        }
+        fs::write(
+            path,
+            parts.iter().map(|part| fs::read(part).unwrap()).collect::<Vec<_>>().concat(),
+        )
+        .unwrap();
+    }
+
+    /// Whether it is the usual guest, apart from its cards.
+    pub(crate) fn is_usual(&self) -> bool {
+        *self == Self { pairs: self.pairs, device: self.device.clone(), ..self.qemu.into() }
+    }
+
+    /// QEMU with this machine, and with what is behind its cards.
+    pub(crate) fn command(&self, initramfs: &Path, nics: &[Nic<'_>]) -> Command {
+        const KERNEL_OPTIONS: &str = "console=ttyS0 quiet rdinit=/opt/init no_timer_check \
+            mitigations=off init_on_alloc=0 norandmaps memhp_default_state=online";
+        let (size, mut command) = (self.memory_kib, self.qemu.command());
+        command
+            .args(["-nodefaults", "-display", "none", "-S", "-smp", &self.cpus.to_string()])
+            .args(Accelerator::best().arguments())
+            .args(["-machine", "pc,memory-backend=memory"])
+            .args(["-m", &format!("{size}K,slots=4,maxmem=2G"), "-object"])
+            .arg(format!("memory-backend-memfd,id=memory,size={size}K,{}", self.memory))
+            .arg("-kernel")
+            .arg(self.kernel_path())
+            .arg("-initrd")
+            .arg(initramfs)
+            .args(["-append", KERNEL_OPTIONS]);
+        nics.iter().enumerate().for_each(|(index, nic)| self.attach(&mut command, index, nic));
+        command
+    }
+
+    fn attach(&self, command: &mut Command, index: usize, nic: &Nic<'_>) {
+        let retry = if self.qemu == Qemu::Ten { "reconnect-ms=100" } else { "reconnect=1" };
+        let netdev = match nic {
+            Nic::Connect(path) | Nic::Listen(path) => {
+                let role = if matches!(nic, Nic::Listen(_)) { "server=on,wait=off" } else { retry };
+                command.args([
+                    "-chardev",
+                    &format!("socket,id=vhost{index},path={},{role}", path.display()),
+                ]);
+                format!("vhost-user,chardev=vhost{index},queues={}", self.pairs)
+            }
+            Nic::Tap(queue) => format!("tap,fd={}", sys::pass(command, queue)),
+            Nic::VhostNet(queue) => {
+                format!("tap,fd={},vhost=on,vhostforce=on", sys::pass(command, queue))
+            }
+        };
+        command.args(["-netdev", &format!("{netdev},id=net{index}")]);
+    }
+}
