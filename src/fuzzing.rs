@@ -1,43 +1,41 @@
 //! The fuzz targets. They exist only in builds for fuzzing, and in the unit tests, which run them
 //! on seeded random inputs.
 
+use arbitrary::{Arbitrary, Unstructured};
+
 pub use crate::flow::fuzz::flows;
 pub use crate::vhost::fuzz::messages;
 pub use crate::worker::fuzz::rings;
 
-/// An input, as a source of choices. Past its end, all are zero.
-pub(crate) struct Input<'a>(pub &'a [u8]);
+/// Mostly a value near a limit, since a fuzzer seldom finds those of 64 bits.
+#[derive(Arbitrary, Clone, Copy, Debug)]
+pub(crate) enum Number {
+    Tiny(u8),
+    Small(u8),
+    Power(u8),
+    Page(u8),
+    Halves(u8, u8),
+    Huge(u16),
+    Any(u64),
+}
 
-impl<'a> Input<'a> {
-    pub fn is_empty(&self) -> bool {
-        self.0.is_empty()
-    }
-
-    pub fn bytes(&mut self, most: usize) -> &'a [u8] {
-        let taken;
-        (taken, self.0) = self.0.split_at(most.min(self.0.len()));
-        taken
-    }
-
-    pub fn byte(&mut self) -> u8 {
-        self.bytes(1).first().copied().unwrap_or(0)
-    }
-
-    pub fn word(&mut self) -> u16 {
-        u16::from_le_bytes([self.byte(), self.byte()])
-    }
-
-    /// Mostly a value near a limit, since a fuzzer seldom finds those of 64 bits.
-    pub fn number(&mut self) -> u64 {
-        match self.byte() {
-            choice @ 0..128 => (choice % 8).into(),
-            choice @ 128..192 => 1 << (choice - 128),
-            192..224 => u64::from(self.byte()) << 8,
-            224..240 => u64::from(self.byte()) << 32 | u64::from(self.byte() % 4),
-            240..248 => u64::MAX - u64::from(self.word()),
-            _ => (0..4).fold(0, |number, _| number << 16 | u64::from(self.word())),
+impl From<Number> for u64 {
+    fn from(number: Number) -> Self {
+        match number {
+            Number::Tiny(value) => (value % 2).into(),
+            Number::Small(value) => (value % 8).into(),
+            Number::Power(bit) => 1 << (bit % 64),
+            Number::Page(value) => Self::from(value) << 8,
+            Number::Halves(high, low) => Self::from(high) << 32 | Self::from(low % 4),
+            Number::Huge(distance) => Self::MAX - Self::from(distance),
+            Number::Any(value) => value,
         }
     }
+}
+
+/// The next choice in an input. Past its end, all are zero.
+pub(crate) fn next<'a, T: Arbitrary<'a>>(input: &mut Unstructured<'a>) -> T {
+    input.arbitrary().expect("a plain value never fails")
 }
 
 #[cfg(test)]

@@ -16,6 +16,7 @@ mod daemon;
 mod flow;
 #[cfg(any(test, fuzzing))]
 pub mod fuzzing;
+mod inherited;
 mod ring;
 mod stats;
 mod sys;

@@ -7,12 +7,15 @@ use std::os::fd::{AsFd, AsRawFd, FromRawFd, OwnedFd, RawFd};
 use nix::errno::Errno;
 use nix::fcntl::{FcntlArg, OFlag, fcntl};
 use vhost::vhost_user::message::MAX_ATTACHED_FD_ENTRIES as MAX_DESCRIPTORS;
+use vmm_sys_util::ioctl::ioctl_with_mut_ref;
 
-/// Takes ownership of a descriptor that the parent process left open.
+/// Takes ownership of a descriptor that the parent process left open. One that is close-on-exec
+/// cannot have been inherited, and is refused.
 ///
-/// Every descriptor that this program opens or has adopted is close-on-exec, and none that it
-/// inherited is. That is how one without an owner is recognised.
-pub fn adopt(fd: RawFd) -> io::Result<OwnedFd> {
+/// # Safety
+///
+/// If `fd` is open and not close-on-exec, nothing in this process may own it.
+pub unsafe fn adopt(fd: RawFd) -> io::Result<OwnedFd> {
     if fd == libc::STDERR_FILENO {
         return Err(io::Error::other("it is standard error"));
     }
@@ -21,9 +24,9 @@ pub fn adopt(fd: RawFd) -> io::Result<OwnedFd> {
         libc::fcntl(fd, libc::F_GETFD) == 0 && libc::fcntl(fd, libc::F_SETFD, libc::FD_CLOEXEC) == 0
     };
     if !unowned {
-        return Err(io::Error::other("it is not open, or was given twice"));
+        return Err(io::Error::other("it is not open"));
     }
-    // SAFETY: the descriptor is open and had no owner, as explained above.
+    // SAFETY: the descriptor is open, and the caller vouches that it has no owner.
     Ok(unsafe { OwnedFd::from_raw_fd(fd) })
 }
 
@@ -61,7 +64,7 @@ pub fn peek(socket: impl AsFd, bytes: &mut [u8]) -> nix::Result<(usize, bool)> {
 pub fn unread_bytes(socket: impl AsFd) -> io::Result<usize> {
     let mut count: libc::c_int = 0;
     // SAFETY: FIONREAD writes one int, and `count` is one.
-    if unsafe { libc::ioctl(socket.as_fd().as_raw_fd(), libc::FIONREAD, &raw mut count) } < 0 {
+    if unsafe { ioctl_with_mut_ref(&socket.as_fd(), libc::FIONREAD, &mut count) } < 0 {
         return Err(io::Error::last_os_error());
     }
     Ok(usize::try_from(count).unwrap_or(0))

@@ -38,6 +38,15 @@ pub struct Config {
     pub sandbox: bool,
 }
 
+impl Config {
+    /// The descriptors that the parent process must have left open.
+    pub fn descriptors(&self) -> impl Iterator<Item = RawFd> {
+        let socket = if let Endpoint::Inherited(fd) = self.endpoint { Some(fd) } else { None };
+        let queues = if let Source::Inherited(fds) = &self.tap { &fds[..] } else { &[] };
+        socket.into_iter().chain(queues.iter().copied())
+    }
+}
+
 /// The statistics socket beside a vhost-user socket.
 pub fn stats_path(socket: &Path) -> PathBuf {
     let mut path = socket.as_os_str().to_owned();

@@ -28,7 +28,7 @@ pub struct Control {
     connection: Option<Connection>,
     stats: Option<Listener>,
     signals: SignalFd,
-    attention: Arc<EventFd>,
+    news: Arc<EventFd>,
     /// The vhost-user or the statistics socket stays readable although nothing can be done.
     front_end_blocked: bool,
     stats_blocked: bool,
@@ -43,7 +43,7 @@ impl Control {
         front_ends: FrontEnds,
         stats: Option<Listener>,
         signals: SignalFd,
-        attention: Arc<EventFd>,
+        news: Arc<EventFd>,
     ) -> Self {
         Self {
             device,
@@ -53,7 +53,7 @@ impl Control {
             connection: None,
             stats,
             signals,
-            attention,
+            news,
             front_end_blocked: false,
             stats_blocked: false,
             settling: false,
@@ -76,14 +76,14 @@ impl Control {
             if !self.serve_front_end()? {
                 return Ok(());
             }
-            let [signalled, attention, stats] = self.wait()?;
+            let [signalled, news, stats] = self.wait()?;
             if signalled {
                 log::info!("stopping on a signal");
                 return Ok(());
             }
-            if attention {
-                self.attention.read().map_err(io::Error::from)?;
-                self.device.attend()?;
+            if news {
+                self.news.read().map_err(io::Error::from)?;
+                self.device.follow_workers()?;
             }
             if stats || self.stats_blocked {
                 self.send_stats()?;
@@ -100,7 +100,7 @@ impl Control {
             (None, _) => None,
         };
         let stats = self.stats.as_ref().filter(|_| !self.stats_blocked).map(AsFd::as_fd);
-        let sources = [Some(self.signals.as_fd()), Some(self.attention.as_fd()), stats, front_end];
+        let sources = [Some(self.signals.as_fd()), Some(self.news.as_fd()), stats, front_end];
         let mut polled: Vec<_> =
             sources.iter().flatten().map(|fd| PollFd::new(*fd, PollFlags::POLLIN)).collect();
         let retry = front_end.is_none() || self.stats_blocked || self.settling;

@@ -12,7 +12,8 @@ use sd_notify::NotifyState;
 use super::control::Control;
 use super::socket::{FrontEnds, Listener};
 use super::{Config, Endpoint, Error, sandbox, stats_path};
-use crate::flow::LimitMode;
+use crate::flow::{LimitMode, Rules};
+use crate::inherited::Inherited;
 use crate::stats::Modes;
 use crate::tap::diagnosis::{self, Severity};
 use crate::tap::{Backpressure, Engine, Source, Tap};
@@ -21,19 +22,20 @@ use crate::worker::{Settings, Worker};
 
 /// Runs the backend until it is told to stop.
 pub fn serve(config: &Config) -> Result<(), Error> {
+    let mut inherited = Inherited::claim(config.descriptors());
     let signals = take_signals()?;
     raise_descriptor_limit();
-    let front_ends = FrontEnds::open(&config.endpoint, config.socket_group)?;
+    let front_ends = FrontEnds::open(&config.endpoint, config.socket_group, &mut inherited)?;
     let stats_socket =
         config.stats_socket.clone().or_else(|| front_ends.path().as_deref().map(stats_path));
     let stats = stats_socket.map(|path| Listener::bind(&path, config.socket_group)).transpose()?;
 
-    let mut tap = Tap::open(&config.tap, config.backpressure)?;
+    let mut tap = Tap::open(&config.tap, config.backpressure, &mut inherited)?;
     let settings = settings(config, &tap)?;
     let backpressure = tap.backpressure() == Backpressure::On;
     tap.configure(
         &config.queueing,
-        backpressure && !settings.fair_queue,
+        backpressure && !settings.rules.fair_queue,
         matches!(config.tap, Source::Named { .. }),
     )?;
     let modes = modes(config, &settings, backpressure);
@@ -44,11 +46,10 @@ pub fn serve(config: &Config) -> Result<(), Error> {
     if config.sandbox {
         sandbox::drop_capabilities(dials).map_err(Error::Sandbox)?;
     }
-    let attention = Arc::new(EventFd::from_flags(EfdFlags::EFD_CLOEXEC).map_err(io::Error::from)?);
+    let news = Arc::new(EventFd::from_flags(EfdFlags::EFD_CLOEXEC).map_err(io::Error::from)?);
     let queues = tap.queues().iter().enumerate();
-    let workers = queues.map(|(pair, queue)| {
-        Worker::spawn(pair, queue.clone(), settings.clone(), attention.clone())
-    });
+    let workers = queues
+        .map(|(pair, queue)| Worker::spawn(pair, queue.clone(), settings.clone(), news.clone()));
     let workers = workers.collect::<Result<_, _>>()?;
     let device = Device::new(tap, workers)?;
     if let Err(error) = sd_notify::notify(false, &[NotifyState::Ready]) {
@@ -58,7 +59,7 @@ pub fn serve(config: &Config) -> Result<(), Error> {
         sandbox::restrict_system_calls(dials).map_err(Error::Sandbox)?;
     }
     log::info!("ready");
-    Control::new(device, modes, front_ends, stats, signals, attention).run()
+    Control::new(device, modes, front_ends, stats, signals, news).run()
 }
 
 /// Signals then arrive as data, also if they come during set-up.
@@ -93,10 +94,12 @@ fn settings(config: &Config, tap: &Tap) -> Result<Settings, Error> {
         matches!(tap.backpressure(), Backpressure::KernelLacksIt | Backpressure::Macvtap);
     Ok(Settings {
         engine,
-        batch: config.batch,
-        limit: config.limit,
-        fair_queue: config.fair_queue.unwrap_or(unsupported),
-        stall_timeout: config.stall_timeout,
+        rules: Rules {
+            batch: config.batch,
+            limit: config.limit,
+            fair_queue: config.fair_queue.unwrap_or(unsupported),
+            stall_timeout: config.stall_timeout,
+        },
         busy_poll: config.busy_poll,
         cpus: config.cpus.clone(),
     })
@@ -105,14 +108,14 @@ fn settings(config: &Config, tap: &Tap) -> Result<Settings, Error> {
 fn modes(config: &Config, settings: &Settings, backpressure: bool) -> Modes {
     Modes {
         backpressure,
-        aqm: if settings.fair_queue { "fq-codel" } else { "off" }.into(),
-        rx_limit: match settings.limit {
+        aqm: if settings.rules.fair_queue { "fq-codel" } else { "off" }.into(),
+        rx_limit: match settings.rules.limit {
             LimitMode::Auto => "auto".into(),
             LimitMode::Off => "off".into(),
             LimitMode::Fixed(frames) => frames.to_string(),
         },
         io: settings.engine.to_string(),
-        batch: settings.batch.get().into(),
+        batch: settings.rules.batch(),
         sandbox: config.sandbox,
     }
 }

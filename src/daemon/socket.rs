@@ -2,7 +2,7 @@
 
 use std::fs::{self, Permissions};
 use std::io::{self, ErrorKind};
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd, RawFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::os::unix::fs::{FileTypeExt, MetadataExt, PermissionsExt, lchown};
 use std::os::unix::net::{UnixDatagram, UnixListener, UnixStream};
 use std::path::{Path, PathBuf};
@@ -13,7 +13,7 @@ use nix::sys::stat::{Mode, umask};
 use nix::unistd::Gid;
 
 use super::{Endpoint, Error};
-use crate::sys;
+use crate::inherited::Inherited;
 
 /// A listening socket. If it made its file, it removes it again.
 pub struct Listener {
@@ -97,18 +97,22 @@ pub enum FrontEnds {
 }
 
 impl FrontEnds {
-    pub fn open(endpoint: &Endpoint, group: Option<Gid>) -> Result<Self, Error> {
+    pub fn open(
+        endpoint: &Endpoint,
+        group: Option<Gid>,
+        inherited: &mut Inherited,
+    ) -> Result<Self, Error> {
         match endpoint {
             Endpoint::Listen(path) => Listener::bind(path, group).map(Self::Listening),
             Endpoint::Connect(path) => Ok(Self::Dialling(path.clone())),
-            Endpoint::Inherited(fd) => {
-                Self::inherit(*fd).map_err(|source| Error::BadSocket { fd: *fd, source })
-            }
+            Endpoint::Inherited(fd) => inherited
+                .take(*fd)
+                .and_then(Self::inherit)
+                .map_err(|source| Error::BadSocket { fd: *fd, source }),
         }
     }
 
-    fn inherit(fd: RawFd) -> io::Result<Self> {
-        let socket = sys::adopt(fd)?;
+    fn inherit(socket: OwnedFd) -> io::Result<Self> {
         if getsockopt(&socket, sockopt::SockType)? != SockType::Stream {
             return Err(Errno::EPROTOTYPE.into());
         }

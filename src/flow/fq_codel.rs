@@ -124,18 +124,6 @@ impl FqCodel {
         }
     }
 
-    /// Empties the queue, and returns how many frames it held.
-    pub fn purge(&mut self) -> usize {
-        let frames = self.len();
-        while let Some(index) = self.new_flows.pop_front().or_else(|| self.old_flows.pop_front()) {
-            while let Some(entry) = self.pop(index) {
-                self.pool.free(entry.frame);
-            }
-            self.flows[index] = Flow::default();
-        }
-        frames
-    }
-
     fn dequeue_from(&mut self, index: usize, buffer: &mut [u8], now: Instant) -> Option<usize> {
         loop {
             let entry = self.pop(index)?;
@@ -269,8 +257,9 @@ mod tests {
                     received += 1;
                 }
             }
+            received += std::iter::from_fn(|| dequeue(&mut queue, now)).count();
             let losses = queue.take_losses();
-            prop_assert_eq!(received + losses.overflowed + losses.delayed + queue.purge(), usize::from(sent));
+            prop_assert_eq!(received + losses.overflowed + losses.delayed, usize::from(sent));
             prop_assert!(queue.len() == 0 && queue.pool.fits(MAX_BYTES));
         }
     }

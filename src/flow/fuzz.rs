@@ -2,18 +2,20 @@
 
 use std::time::{Duration, Instant};
 
-use super::classify::mark_congestion;
-use super::{Classifier, FqCodel};
-use crate::fuzzing::Input;
+use arbitrary::Unstructured;
+
+use super::classify::{Classifier, mark_congestion};
+use super::fq_codel::FqCodel;
+use crate::fuzzing::next;
 
 /// Classifies, marks and queues the frames in `input`.
 pub fn flows(input: &[u8]) {
-    let (mut input, classifier) = (Input(input), Classifier::default());
+    let (mut input, classifier) = (Unstructured::new(input), Classifier::default());
     let (mut queue, mut now, mut waiting) = (FqCodel::new(0), Instant::now(), 0);
     let mut buffer = [0; 256];
     while !input.is_empty() {
-        let (len, step) = (input.byte(), input.byte());
-        let frame = input.bytes(len.into());
+        let (len, step) = (next::<u8>(&mut input), next::<u8>(&mut input));
+        let frame = input.bytes(input.len().min(len.into())).unwrap();
         let (flow, mut marked) = (classifier.flow(frame), frame.to_vec());
         let changes = if mark_congestion(&mut marked) { 3 } else { 0 };
         assert!(frame.iter().zip(&marked).filter(|(old, new)| old != new).count() <= changes);

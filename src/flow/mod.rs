@@ -2,16 +2,17 @@
 
 mod classify;
 mod codel;
+mod fair_queue;
 mod fq_codel;
 #[cfg(any(test, fuzzing))]
 pub mod fuzz;
 mod gate;
-mod limit;
+mod ledger;
 mod pool;
-mod stall;
 
-pub use classify::Classifier;
-pub use fq_codel::{FqCodel, Losses};
-pub use gate::Gate;
-pub use limit::{Limit, LimitMode, RingView};
-pub use stall::StallWatch;
+pub use fair_queue::FairQueue;
+pub use fq_codel::Losses;
+pub use gate::{
+    Batch, Gate, Grant, Health, Kick, LimitMode, Progress, Rules, Shortage, Surplus, Wait,
+};
+pub use ledger::Ledger;

@@ -101,7 +101,6 @@ mod tests {
     use loom::sync::atomic::{AtomicU16, fence};
 
     use super::*;
-    use crate::flow::Gate;
 
     /// A word under loom. `FENCE` is whether the device's barrier is there.
     #[derive(Clone)]
@@ -130,8 +129,8 @@ mod tests {
         Signals { avail: words(), used: words(), event_idx }
     }
 
-    /// Intake has stopped on a full staging ring while the guest posts two buffers, one by one.
-    fn stop_against_a_refill<const FENCE: bool>(event_idx: bool, count: u16) {
+    /// The device asks for a kick and goes to sleep while the guest posts two buffers, one by one.
+    fn sleep_against_a_refill<const FENCE: bool>(event_idx: bool, count: u16) {
         loom::model(move || {
             let device = suppressed::<FENCE>(event_idx);
             let guest = device.clone();
@@ -147,15 +146,8 @@ mod tests {
                 kicks.count() > 0
             });
 
-            let mut gate = Gate::new(2).unwrap();
-            gate.produced(2);
-            assert_eq!(gate.admit(), 0);
             let found = device.request_kick(0, count);
-            let kicked = guest.join().unwrap();
-            if found || kicked {
-                gate.consumed(device.avail_index().into());
-            }
-            assert!(gate.admit() > 0, "lost wake-up");
+            assert!(guest.join().unwrap() || found, "lost wake-up");
         });
     }
 
@@ -178,8 +170,8 @@ mod tests {
     #[test]
     fn no_wake_up_is_lost() {
         for event_idx in [true, false] {
-            stop_against_a_refill::<true>(event_idx, 1);
-            stop_against_a_refill::<true>(event_idx, 2);
+            sleep_against_a_refill::<true>(event_idx, 1);
+            sleep_against_a_refill::<true>(event_idx, 2);
             publish_against_sleep::<true>(event_idx);
         }
     }
@@ -187,7 +179,7 @@ mod tests {
     #[test]
     #[should_panic(expected = "lost wake-up")]
     fn a_kick_is_lost_without_the_fence() {
-        stop_against_a_refill::<false>(true, 1);
+        sleep_against_a_refill::<false>(true, 1);
     }
 
     #[test]

@@ -256,10 +256,6 @@ impl<'a> Ring<'a> {
         self.signals.avail_index()
     }
 
-    pub fn used_index(&self) -> u16 {
-        self.next_used
-    }
-
     /// The available index up to which chains have been taken.
     pub fn taken_index(&self) -> u16 {
         self.vring.get_queue().next_avail()

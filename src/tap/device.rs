@@ -13,6 +13,7 @@ use super::diagnosis::{self, Finding};
 use super::netlink::{Kind, Link, Netlink};
 use super::open::{self, Backpressure, Opened, Source};
 use super::{Error, HEADER_LEN, Offloads, Queueing, ioctl};
+use crate::inherited::Inherited;
 use crate::stats::TapStats;
 
 pub struct Tap {
@@ -35,10 +36,14 @@ pub struct Tap {
 
 impl Tap {
     /// The device starts without carrier or offloads. `backpressure` is `None` for "if possible".
-    pub fn open(source: &Source, backpressure: Option<bool>) -> Result<Self, Error> {
+    pub fn open(
+        source: &Source,
+        backpressure: Option<bool>,
+        inherited: &mut Inherited,
+    ) -> Result<Self, Error> {
         let netlink = Netlink::open().map_err(Error::during("open", "a netlink socket"))?;
         let Opened { queues, link, created, backpressure } =
-            open::open(&netlink, source, backpressure)?;
+            open::open(&netlink, source, backpressure, inherited)?;
         let mut tap = Self {
             netlink,
             link,

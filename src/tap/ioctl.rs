@@ -3,9 +3,10 @@
 
 use std::fs::File;
 use std::io;
-use std::os::fd::AsRawFd;
 
-use libc::{Ioctl, c_int, c_ulong};
+use libc::{Ioctl, c_int};
+use vmm_sys_util::ioctl::{ioctl_with_mut_ref, ioctl_with_ref, ioctl_with_val};
+use vmm_sys_util::syscall::SyscallReturnCode;
 
 use super::Offloads;
 
@@ -57,18 +58,15 @@ impl Request {
 
     fn issue(mut self, queue: &File, request: Ioctl) -> io::Result<Self> {
         // SAFETY: the callers' requests access one `ifreq`, without following a pointer in it.
-        check(unsafe { libc::ioctl(queue.as_raw_fd(), request, &raw mut self) })?;
+        SyscallReturnCode(unsafe { ioctl_with_mut_ref(queue, request, &mut self) })
+            .into_result()?;
         Ok(self)
     }
 }
 
-fn check(result: c_int) -> io::Result<()> {
-    if result < 0 { Err(io::Error::last_os_error()) } else { Ok(()) }
-}
-
 fn with_int(queue: &File, request: Ioctl, mut value: c_int) -> io::Result<c_int> {
     // SAFETY: the callers' requests read or write one int.
-    check(unsafe { libc::ioctl(queue.as_raw_fd(), request, &raw mut value) })?;
+    SyscallReturnCode(unsafe { ioctl_with_mut_ref(queue, request, &mut value) }).into_result()?;
     Ok(value)
 }
 
@@ -116,9 +114,8 @@ pub fn writes_can_block(queue: &File) -> bool {
 
 pub fn set_offloads(queue: &File, offloads: Offloads) -> io::Result<()> {
     // SAFETY: TUNSETOFFLOAD takes its argument by value.
-    check(unsafe {
-        libc::ioctl(queue.as_raw_fd(), libc::TUNSETOFFLOAD, c_ulong::from(offloads.bits()))
-    })
+    SyscallReturnCode(unsafe { ioctl_with_val(queue, libc::TUNSETOFFLOAD, offloads.bits().into()) })
+        .into_empty_result()
 }
 
 /// Runs a classic BPF program on each frame for the device's attached queues; none if it is empty.
@@ -130,5 +127,5 @@ pub fn set_filter(queue: &File, program: &[libc::sock_filter]) -> io::Result<()>
     let len = program.len().try_into().map_err(io::Error::other)?;
     let program = libc::sock_fprog { len, filter: program.as_ptr().cast_mut() };
     // SAFETY: the kernel only reads `program` and the `len` instructions that it points to.
-    check(unsafe { libc::ioctl(queue.as_raw_fd(), request, &raw const program) })
+    SyscallReturnCode(unsafe { ioctl_with_ref(queue, request, &program) }).into_empty_result()
 }

@@ -14,7 +14,7 @@ mod queueing;
 pub use device::Tap;
 pub use error::Error;
 pub use header::{HEADER_LEN, Header, MAX_FRAME, MIN_FRAME, Offloads};
-pub use io::{Batch, Engine, MAX_BATCH, QueueIo, UNREGISTER_FILES};
+pub use io::{Batch, Engine, MAX_BATCH, Outcome, QueueIo, UNREGISTER_FILES};
 pub use ioctl::RUNTIME_REQUESTS;
 pub use open::{Backpressure, Source};
 pub use queueing::Queueing;

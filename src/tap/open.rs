@@ -10,6 +10,7 @@ use super::Error;
 use super::holders::Holders;
 use super::ioctl::{self, Flags};
 use super::netlink::{Kind, Link, Netlink};
+use crate::inherited::Inherited;
 use crate::sys;
 
 /// How long the queues of a process that has ended may stay open.
@@ -55,12 +56,13 @@ pub(super) fn open(
     netlink: &Netlink,
     source: &Source,
     wanted: Option<bool>,
+    inherited: &mut Inherited,
 ) -> Result<Opened, Error> {
     let (queues, created) = match source {
         Source::Named { name, queues } => {
             attach_when_free(netlink, name, *queues, wanted != Some(false))?
         }
-        Source::Inherited(fds) => (inherit(fds)?, false),
+        Source::Inherited(fds) => (inherit(fds, inherited)?, false),
     };
     let first = &queues[0];
     let (name, flags) = ioctl::interface(first).map_err(Error::during("query", "the TAP"))?;
@@ -155,10 +157,10 @@ fn attach(
     Ok(queues)
 }
 
-fn inherit(fds: &[RawFd]) -> Result<Vec<File>, Error> {
+fn inherit(fds: &[RawFd], inherited: &mut Inherited) -> Result<Vec<File>, Error> {
     let mut device = None;
     let mut adopt = |fd: RawFd| -> Result<File, String> {
-        let queue = File::from(sys::adopt(fd).map_err(|error| error.to_string())?);
+        let queue = File::from(inherited.take(fd).map_err(|error| error.to_string())?);
         let (name, flags) = ioctl::interface(&queue).map_err(|_| "it is not attached to a TAP")?;
         for (flag, label) in [(Flags::TAP, "IFF_TAP"), (Flags::VNET_HDR, "IFF_VNET_HDR")] {
             if !flags.contains(flag) {

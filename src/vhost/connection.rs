@@ -45,8 +45,8 @@ pub enum Progress {
     Broken(String),
 }
 
-/// What a connection does to the world outside its session.
-pub trait Effects {
+/// What a connection needs of the TAP and its workers.
+pub trait DeviceControl {
     fn pause(&mut self, scope: Scope) -> Result<(), Fatal>;
     /// Brings the TAP in line with `session`, and resumes the paused workers.
     fn follow(&mut self, session: &Session) -> Result<(), Fatal>;
@@ -78,7 +78,7 @@ impl Connection {
     }
 
     /// Handles the next message, if it is all there. Never waits for the front end.
-    pub fn serve(&mut self, device: &mut impl Effects) -> Result<Progress, Fatal> {
+    pub fn serve(&mut self, device: &mut impl DeviceControl) -> Result<Progress, Fatal> {
         let message = match Message::peek(&self.socket) {
             Ok(Peeked::Nothing) if self.settling_until.is_none() => return Ok(Progress::Served),
             Ok(Peeked::Nothing) => return self.settle(device),
@@ -107,7 +107,7 @@ impl Connection {
         }
     }
 
-    fn settle(&mut self, device: &mut impl Effects) -> Result<Progress, Fatal> {
+    fn settle(&mut self, device: &mut impl DeviceControl) -> Result<Progress, Fatal> {
         self.settling_until = self.settling_until.filter(|end| Instant::now() < *end);
         match self.settling_until {
             Some(_) => Ok(Progress::Settling),
@@ -115,7 +115,11 @@ impl Connection {
         }
     }
 
-    fn apply(&mut self, message: Message, device: &mut impl Effects) -> Result<(), VhostError> {
+    fn apply(
+        &mut self,
+        message: Message,
+        device: &mut impl DeviceControl,
+    ) -> Result<(), VhostError> {
         let number = || {
             message.read(&self.socket).map(u64::from_ne_bytes).map_err(VhostError::ReqHandlerError)
         };

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use super::connection::Effects;
+use super::connection::DeviceControl;
 use super::error::Fatal;
 use super::message::Scope;
 use super::session::Session;
@@ -63,8 +63,8 @@ impl Device {
         self.workers.iter_mut().try_for_each(|worker| Ok(worker.resume(Plan::default())?))
     }
 
-    /// Looks at the workers after one has asked for attention.
-    pub fn attend(&mut self) -> Result<(), Fatal> {
+    /// Brings the TAP in line with the workers, after one has had news.
+    pub fn follow_workers(&mut self) -> Result<(), Fatal> {
         self.workers.iter_mut().try_for_each(Worker::check)?;
         let (before, stalled) = (self.tap.shedding().clone(), self.stalled());
         if before.is_empty() && !stalled.is_empty() {
@@ -124,7 +124,7 @@ impl Device {
     }
 }
 
-impl Effects for Device {
+impl DeviceControl for Device {
     fn pause(&mut self, scope: Scope) -> Result<(), Fatal> {
         let workers = match scope {
             Scope::Nobody => &mut [],

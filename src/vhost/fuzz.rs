@@ -6,15 +6,16 @@ use std::net::Shutdown;
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 
+use arbitrary::Unstructured;
 use nix::sys::eventfd::EventFd;
 use nix::sys::memfd::{MFdFlags, memfd_create};
 use vmm_sys_util::sock_ctrl_msg::ScmSocket;
 
-use super::connection::Effects;
+use super::connection::DeviceControl;
 use super::message::Scope;
 use super::session::Session;
 use super::{Connection, Fatal, Progress};
-use crate::fuzzing::Input;
+use crate::fuzzing::{Number, next};
 use crate::tap::Offloads;
 
 const PAIRS: usize = 2;
@@ -23,7 +24,7 @@ const MEMORY: u64 = 1 << 16;
 /// Stands in for the TAP and the workers.
 struct NoDevice;
 
-impl Effects for NoDevice {
+impl DeviceControl for NoDevice {
     fn pause(&mut self, _: Scope) -> Result<(), Fatal> {
         Ok(())
     }
@@ -42,7 +43,7 @@ impl Effects for NoDevice {
 
 /// Sends the messages that `input` describes. No call may block, and the connection must end.
 pub fn messages(input: &[u8]) {
-    let mut input = Input(input);
+    let mut input = Unstructured::new(input);
     let (mut ours, theirs) = UnixStream::pair().unwrap();
     ours.set_nonblocking(true).unwrap();
     let mut connection = Connection::new(theirs, Session::new(PAIRS, Offloads::all())).unwrap();
@@ -52,15 +53,16 @@ pub fn messages(input: &[u8]) {
 
     let mut sent = 0;
     while !input.is_empty() {
-        let (code, shape) = (input.byte() % 48, input.byte());
+        let (code, shape) = (next::<u8>(&mut input) % 48, next::<u8>(&mut input));
         let mut bytes = vec![0; 12];
-        (0..shape % 8).for_each(|_| bytes.extend(input.number().to_ne_bytes()));
+        (0..shape % 8)
+            .for_each(|_| bytes.extend(u64::from(next::<Number>(&mut input)).to_ne_bytes()));
         let flags = 1 | u32::from(shape & 8);
         let header = [code.into(), flags, 8 * u32::from(shape % 8)].map(u32::to_ne_bytes);
         bytes[..12].copy_from_slice(header.as_flattened());
         if shape & 0x80 != 0 {
-            let len = input.byte();
-            bytes = input.bytes(usize::from(len % 32)).to_vec();
+            let len = next::<u8>(&mut input);
+            bytes = input.bytes(input.len().min(usize::from(len % 32))).unwrap().to_vec();
         }
         let fd = if shape & 0x40 == 0 { memory.as_raw_fd() } else { event.as_raw_fd() };
         let Ok(len) = ours.send_with_fds(&[&bytes[..]], &vec![fd; usize::from(shape >> 4 & 3)])

@@ -17,6 +17,16 @@ impl Work {
         *self += Self { frames: 1, bytes };
     }
 
+    /// A batch that moved nothing counts as a frame, so that no number of them is free.
+    pub fn add_batch(&mut self, batch: Self) {
+        *self += Self { frames: batch.frames.max(1), ..batch };
+    }
+
+    /// A frame that is read and delivered in one batch counts once.
+    pub fn max(self, other: Self) -> Self {
+        Self { frames: self.frames.max(other.frames), bytes: self.bytes.max(other.bytes) }
+    }
+
     pub fn exhausts_budget(self) -> bool {
         self.frames >= FRAMES || self.bytes >= BYTES
     }

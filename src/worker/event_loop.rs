@@ -9,12 +9,12 @@ use std::time::Instant;
 use nix::errno::Errno;
 use vhost_user_backend::{VringState, VringT};
 
+use super::Settings;
 use super::budget::Turn;
-use super::handle::{Settings, Shared};
-use super::inbox::Inbox;
 use super::plan::{Plan, RingPlan};
 use super::poller::{Poller, Ready};
-use super::rx::Rx;
+use super::rx::{Guest, Rx};
+use super::shared::Shared;
 use super::tx::Tx;
 use crate::ring::{Access, Context, Ring};
 use crate::stats::{DropReason, QueueStats, Throttle};
@@ -48,7 +48,7 @@ impl<'s> EventLoop<'s> {
             warnings,
             tap,
             poller,
-            rx: Rx::new(pair, settings, &shared.stats.rx),
+            rx: Rx::new(pair, settings.rules, &shared.stats.rx),
         })
     }
 
@@ -78,10 +78,9 @@ impl<'s> EventLoop<'s> {
         );
         let tx_ring =
             self.open(plan, plan.tx.as_ref().zip(tx_state.as_deref_mut()), Access::Read, &stats.tx);
-        self.rx.restart();
-        let batch = self.settings.batch.get().into();
+        let (guest, batch) = (self.rx.attach(rx_ring, plan.format), self.settings.rules.batch());
         self.serve(
-            rx_ring.map(|ring| Inbox::new(ring, plan.format, self.settings.limit, &stats.rx)),
+            guest,
             tx_ring.map(|ring| Tx::new(self.pair, ring, plan, batch, &stats.tx, self.warnings)),
         )?;
         kicks.into_iter().flatten().try_for_each(|(fd, _)| self.poller.remove(fd))
@@ -110,11 +109,11 @@ impl<'s> EventLoop<'s> {
         Ring::open(state, context)
     }
 
-    fn serve(&mut self, mut inbox: Option<Inbox<'_>>, mut tx: Option<Tx<'_>>) -> io::Result<()> {
+    fn serve(&mut self, mut guest: Option<Guest<'_>>, mut tx: Option<Tx<'_>>) -> io::Result<()> {
         let mut spin_until = None;
         loop {
             let sent = tx.as_mut().map_or(Ok(Turn::Idle), |tx| tx.poll(&mut self.tap))?;
-            let turn = self.rx.poll(&mut self.tap, inbox.as_mut())?.max(sent);
+            let turn = self.rx.poll(&mut self.tap, guest.as_mut())?.max(sent);
             self.shared.set_stalled(self.rx.is_stalled());
 
             if let Some(duration) = self.settings.busy_poll {
@@ -125,20 +124,21 @@ impl<'s> EventLoop<'s> {
                     Some(now + duration)
                 };
             }
+            let wait = self.rx.wait();
             let sleep = turn != Turn::Yielded
                 && spin_until.is_none()
                 && !tx.as_mut().is_some_and(Tx::request_kick)
-                && !inbox.as_mut().is_some_and(|inbox| self.rx.request_kick(inbox));
-            if let Some(deadline) = self.rx.deadline(inbox.as_ref()).filter(|_| sleep) {
+                && !guest.as_mut().is_some_and(|guest| guest.request_kick(wait.kick));
+            if let Some(deadline) = wait.deadline.filter(|_| sleep) {
                 self.poller.wake_by(deadline)?;
             }
             let awaits_room = tx.as_ref().is_some_and(Tx::awaits_tap);
-            if sleep || self.rx.awaits_tap() || awaits_room {
-                self.poller.watch_tap(self.rx.awaits_tap(), awaits_room)?;
+            if sleep || wait.tap || awaits_room {
+                self.poller.watch_tap(wait.tap, awaits_room)?;
             }
 
             let ready = self.poller.wait(sleep)?;
-            self.note(ready, inbox.as_mut(), tx.as_mut())?;
+            self.note(ready, guest.as_mut(), tx.as_mut())?;
             if ready.contains(Ready::DOORBELL) {
                 return Ok(());
             }
@@ -148,7 +148,7 @@ impl<'s> EventLoop<'s> {
     fn note(
         &mut self,
         ready: Ready,
-        inbox: Option<&mut Inbox<'_>>,
+        guest: Option<&mut Guest<'_>>,
         mut tx: Option<&mut Tx<'_>>,
     ) -> io::Result<()> {
         if ready.contains(Ready::TAP_GONE) {
@@ -160,8 +160,8 @@ impl<'s> EventLoop<'s> {
         if let Some(tx) = tx.as_mut().filter(|_| ready.contains(Ready::TAP_WRITABLE)) {
             tx.tap_became_writable();
         }
-        if let Some(inbox) = inbox.filter(|_| ready.contains(Ready::RX_KICK)) {
-            self.kicked(inbox.ring(), &self.shared.stats.rx.queue);
+        if let Some(guest) = guest.filter(|_| ready.contains(Ready::RX_KICK)) {
+            self.kicked(guest.ring(), &self.shared.stats.rx.queue);
         }
         if let Some(tx) = tx.filter(|_| ready.contains(Ready::TX_KICK)) {
             self.kicked(tx.ring(), &self.shared.stats.tx);

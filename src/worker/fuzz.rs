@@ -5,15 +5,15 @@ use std::num::NonZeroU8;
 use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixDatagram;
 
+use arbitrary::Unstructured;
 use vhost_user_backend::{VringMutex, VringT};
 use vm_memory::{Bytes, GuestAddress, GuestMemoryAtomic, GuestMemoryMmap, MmapRegion};
 
-use super::inbox::Inbox;
 use super::rx::Rx;
 use super::tx::Tx;
-use super::{Format, Plan, Settings};
-use crate::flow::LimitMode;
-use crate::fuzzing::Input;
+use super::{Format, Plan};
+use crate::flow::{LimitMode, Rules};
+use crate::fuzzing::{Number, next};
 use crate::ring::{Access, Context, DirtyLog, Ring};
 use crate::stats::{PairStats, Throttle};
 use crate::tap::{Engine, HEADER_LEN, Offloads, QueueIo};
@@ -32,23 +32,26 @@ fn vring([table, avail, used]: [u64; 3], size: u16, event_idx: bool) -> VringMut
 }
 
 /// One move of the guest.
-fn scribble(input: &mut Input<'_>, memory: &GuestMemoryMmap, size: u16) {
-    let choice = input.byte();
+fn scribble(input: &mut Unstructured<'_>, memory: &GuestMemoryMmap, size: u16) {
+    let choice = next::<u8>(input);
     let [table, avail, _] = RINGS[usize::from(choice & 1)];
     let (address, bytes) = match choice / 2 % 4 {
         0 | 1 => {
-            let at = table + 16 * u64::from(input.byte());
-            let (address, len) = (input.number(), input.number() & 0xffff_ffff);
-            let rest = len | u64::from(input.byte() % 8) << 32 | u64::from(input.byte() % 32) << 48;
+            let at = table + 16 * u64::from(next::<u8>(input));
+            let (address, len) =
+                (u64::from(next::<Number>(input)), u64::from(next::<Number>(input)) & 0xffff_ffff);
+            let rest = len
+                | u64::from(next::<u8>(input) % 8) << 32
+                | u64::from(next::<u8>(input) % 32) << 48;
             (at, [address, rest].map(u64::to_le_bytes).concat())
         }
         2 => {
             let index: u16 = memory.read_obj(GuestAddress(avail + 2)).unwrap();
-            let head = u16::from(input.byte() % (2 * u8::try_from(size).unwrap()));
+            let head = u16::from(next::<u8>(input) % (2 * u8::try_from(size).unwrap()));
             memory.write_obj(head, GuestAddress(avail + 4 + 2 * u64::from(index % size))).unwrap();
             (avail + 2, index.wrapping_add(1).to_le_bytes().to_vec())
         }
-        _ => (u64::from(input.word() % 0x1000), input.bytes(2).to_vec()),
+        _ => (u64::from(next::<u16>(input) % 0x1000), next::<[u8; 2]>(input).to_vec()),
     };
     memory.write_slice(&bytes, GuestAddress(address)).unwrap();
 }
@@ -56,8 +59,8 @@ fn scribble(input: &mut Input<'_>, memory: &GuestMemoryMmap, size: u16) {
 /// Nothing may panic or hang, and every frame must be accounted for. A datagram socket stands in
 /// for the TAP.
 pub fn rings(input: &[u8]) {
-    let mut input = Input(input);
-    let (options, size) = (input.byte(), 1 << (input.byte() % 6));
+    let mut input = Unstructured::new(input);
+    let (options, size) = (next::<u8>(&mut input), 1 << (next::<u8>(&mut input) % 6));
     let on = |bit: u8| options >> bit & 1 == 1;
     let memory =
         GuestMemoryMmap::from_ranges(&REGIONS.map(|(start, len)| (GuestAddress(start), len)))
@@ -71,15 +74,7 @@ pub fn rings(input: &[u8]) {
     let plan = Plan { format, ..Plan::default() };
     let limit = if on(2) { LimitMode::Auto } else { LimitMode::Off };
     let batch = NonZeroU8::new(4).unwrap();
-    let settings = Settings {
-        engine: Engine::Plain,
-        batch,
-        limit,
-        fair_queue: on(3),
-        stall_timeout: None,
-        busy_poll: None,
-        cpus: Vec::new(),
-    };
+    let rules = Rules { batch, limit, fair_queue: on(3), stall_timeout: None };
 
     let (host, tap) = UnixDatagram::pair().unwrap();
     [&host, &tap].iter().for_each(|socket| socket.set_nonblocking(true).unwrap());
@@ -101,23 +96,27 @@ pub fn rings(input: &[u8]) {
         Ring::open(&mut rx_state, context(Access::Write(format.header_len), &stats.rx.queue))
             .unwrap();
     let tx_ring = Ring::open(&mut tx_state, context(Access::Read, &stats.tx)).unwrap();
-    let (mut rx, mut inbox) =
-        (Rx::new(0, &settings, &stats.rx), Inbox::new(rx_ring, format, limit, &stats.rx));
+    let mut rx = Rx::new(0, rules, &stats.rx);
+    let mut guest = rx.attach(Some(rx_ring), format).unwrap();
     let mut tx = Tx::new(0, tx_ring, &plan, batch.get().into(), &stats.tx, &warnings);
 
     let mut written = 0;
     while !input.is_empty() {
-        match input.byte() % 8 {
+        match next::<u8>(&mut input) % 8 {
             0 => {
                 let mut frame =
-                    vec![0; HEADER_LEN + usize::from(input.word() >> (input.byte() % 16))];
-                frame[0] = input.byte();
+                    vec![
+                        0;
+                        HEADER_LEN
+                            + usize::from(next::<u16>(&mut input) >> (next::<u8>(&mut input) % 16))
+                    ];
+                frame[0] = next::<u8>(&mut input);
                 let _ = host.send(&frame);
                 rx.tap_became_readable();
             }
             1 => {
-                rx.poll(&mut tap, Some(&mut inbox)).unwrap();
-                rx.request_kick(&mut inbox);
+                rx.poll(&mut tap, Some(&mut guest)).unwrap();
+                guest.request_kick(rx.wait().kick);
                 tx.tap_became_writable();
                 tx.poll(&mut tap).unwrap();
                 while host.recv(&mut [0]).is_ok() {

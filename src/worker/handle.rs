@@ -2,40 +2,24 @@
 
 use std::fs::File;
 use std::io;
-use std::num::NonZeroU8;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
 use nix::sched::{CpuSet, sched_setaffinity};
-use nix::sys::eventfd::{EfdFlags, EventFd};
+use nix::sys::eventfd::EventFd;
 use nix::unistd::Pid;
 
-use super::Plan;
 use super::event_loop::EventLoop;
-use crate::flow::LimitMode;
+use super::shared::Shared;
+use super::{Plan, Settings};
 use crate::stats::{DropReason, PairStats, Throttle};
-use crate::tap::Engine;
 
 /// A worker has ten seconds to answer. They are counted in steps, so that a time in which the
 /// whole process was stopped counts as one.
 const ANSWER_STEP: Duration = Duration::from_millis(100);
 const ANSWER_STEPS: u32 = 100;
-
-/// How the workers work.
-#[derive(Clone, Debug)]
-pub struct Settings {
-    pub engine: Engine,
-    pub batch: NonZeroU8,
-    pub limit: LimitMode,
-    pub fair_queue: bool,
-    pub stall_timeout: Option<Duration>,
-    pub busy_poll: Option<Duration>,
-    /// Handed to the workers in turn; empty for no pinning.
-    pub cpus: Vec<usize>,
-}
 
 /// A worker has failed, and the backend cannot go on.
 #[derive(Debug, thiserror::Error)]
@@ -52,39 +36,12 @@ pub enum Error {
     Hung(usize),
 }
 
-/// What a worker and the control thread both see.
-pub struct Shared {
-    pub stats: PairStats,
-    pub doorbell: EventFd,
-    /// Tells the control thread to look at `stalled` and `ended`.
-    attention: Arc<EventFd>,
-    stalled: AtomicBool,
-    ended: AtomicBool,
-}
-
-impl Shared {
-    pub fn set_stalled(&self, stalled: bool) {
-        if self.stalled.load(Ordering::Relaxed) != stalled {
-            self.report(&self.stalled, stalled);
-        }
-    }
-
-    fn report(&self, flag: &AtomicBool, value: bool) {
-        flag.store(value, Ordering::Release);
-        ring(&self.attention);
-    }
-}
-
-fn ring(bell: &EventFd) {
-    bell.write(1).expect("an eventfd of ours is far from full");
-}
-
 /// Reports the end of the thread, however it comes.
 struct EndGuard<'a>(&'a Shared);
 
 impl Drop for EndGuard<'_> {
     fn drop(&mut self) {
-        self.0.report(&self.0.ended, true);
+        self.0.set_ended();
     }
 }
 
@@ -110,29 +67,21 @@ impl Worker {
         pair: usize,
         queue: Arc<File>,
         settings: Settings,
-        attention: Arc<EventFd>,
+        news: Arc<EventFd>,
     ) -> Result<Self, Error> {
         let failed = move |error| Error::Io(pair, error);
-        let shared = Arc::new(Shared {
-            stats: PairStats::default(),
-            doorbell: EventFd::from_flags(EfdFlags::EFD_CLOEXEC)
-                .map_err(|errno| failed(errno.into()))?,
-            attention,
-            stalled: AtomicBool::new(false),
-            ended: AtomicBool::new(false),
-        });
-        let (commands, inbox) = mpsc::channel();
-        let (outbox, answers) = mpsc::channel();
+        let shared = Arc::new(Shared::new(news).map_err(failed)?);
+        let (commands, their_commands) = mpsc::channel();
+        let (their_answers, answers) = mpsc::channel();
         let theirs = shared.clone();
         let thread = thread::Builder::new().name(format!("vut-pair-{pair}")).spawn(move || {
             let _guard = EndGuard(&theirs);
             pin(pair, &settings.cpus)?;
-            obey(pair, queue, &settings, &theirs, &inbox, &outbox).map_err(|error| {
-                match error.raw_os_error() {
+            serve_commands(pair, queue, &settings, &theirs, &their_commands, &their_answers)
+                .map_err(|error| match error.raw_os_error() {
                     Some(libc::EBADFD) => Error::TapDeleted,
                     _ => failed(error),
-                }
-            })
+                })
         });
         let thread = Some(thread.map_err(failed)?);
         let mut worker = Self { pair, shared, commands, answers, running: false, thread };
@@ -145,18 +94,18 @@ impl Worker {
     }
 
     pub fn is_stalled(&self) -> bool {
-        self.shared.stalled.load(Ordering::Acquire)
+        self.shared.is_stalled()
     }
 
     /// Fails if the thread has ended.
     pub fn check(&mut self) -> Result<(), Error> {
-        if self.shared.ended.load(Ordering::Acquire) { Err(self.cause_of_death()) } else { Ok(()) }
+        if self.shared.has_ended() { Err(self.cause_of_death()) } else { Ok(()) }
     }
 
     /// Returns once the worker has finished its batch and let go of its plan.
     pub fn pause(&mut self) -> Result<(), Error> {
         if self.running {
-            ring(&self.shared.doorbell);
+            self.shared.ring_doorbell();
             self.await_answer()?;
             self.running = false;
         }
@@ -221,7 +170,7 @@ fn pin(pair: usize, cpus: &[usize]) -> Result<(), Error> {
 }
 
 /// The thread's life.
-fn obey(
+fn serve_commands(
     pair: usize,
     queue: Arc<File>,
     settings: &Settings,

@@ -3,18 +3,18 @@
 //! A worker owns its TAP queue, and its rings for as long as it runs a [`Plan`]. The control thread
 //! changes its world in one way only: pause it, change things, and resume it with a new plan.
 
-mod backlog;
 mod budget;
 mod event_loop;
 #[cfg(any(test, fuzzing))]
 pub mod fuzz;
 mod handle;
-mod inbox;
 mod plan;
 mod poller;
 mod rx;
-mod staging;
+mod settings;
+mod shared;
 mod tx;
 
-pub use handle::{Error, Settings, Worker};
+pub use handle::{Error, Worker};
 pub use plan::{Format, Plan, RingPlan};
+pub use settings::Settings;

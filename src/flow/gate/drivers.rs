@@ -1,8 +1,13 @@
-//! The limit against simulated drivers, on a simulated clock, under an endless flood.
+//! The gate against simulated drivers, on a simulated clock, under an endless flood.
+
+use std::time::Duration;
 
 use proptest::prelude::*;
 
+use super::limit::MAX_PATIENCE;
+use super::tests::{fixed, rules};
 use super::*;
+use crate::flow::Ledger;
 use crate::testing::seeded;
 
 const TICK: Duration = Duration::from_micros(20);
@@ -31,7 +36,9 @@ const LINUX: Driver = Driver {
 /// A backend that looks at the ring only when it is kicked or its deadline passes.
 struct Simulation {
     driver: Driver,
-    limit: Limit,
+    gate: Gate,
+    ledger: Ledger,
+    waiting: usize,
     now: Instant,
     avail_index: u16,
     posted: u16,
@@ -45,9 +52,13 @@ struct Simulation {
 impl Simulation {
     fn new(mode: LimitMode, driver: Driver) -> Self {
         let now = Instant::now();
-        let avail_index = 65_000;
+        let (avail_index, mut gate) = (65_000, Gate::new(rules(64, mode), now));
+        gate.ring_started(RING.into(), now);
+        gate.tap_became_readable();
         Self {
-            limit: Limit::new(mode, usize::from(RING) + 1, avail_index, now),
+            gate,
+            ledger: Ledger::new(RING, avail_index),
+            waiting: 0,
             now,
             avail_index,
             posted: driver.buffers,
@@ -61,15 +72,32 @@ impl Simulation {
 
     fn backend(&mut self) {
         let need = self.driver.buffers_per_frame;
-        let caught_up = self.driver.interrupts && self.in_ring == 0;
-        self.limit.observe(RingView { avail_index: self.avail_index, caught_up }, 0, self.now);
-        while self.limit.admit(0, self.now) > 0 && self.posted >= need {
-            self.posted -= need;
-            self.in_ring += 1;
-            self.limit.delivered(need);
-        }
-        self.kick_in = self.limit.awaited_buffers().unwrap_or(1);
-        self.deadline = self.limit.deadline(self.now);
+        let wait = loop {
+            let caught_up = self.driver.interrupts && self.in_ring == 0;
+            self.gate.after_progress(self.ledger.look(self.avail_index, caught_up), self.now);
+            let grant = match self.gate.grant(self.now) {
+                Ok(grant) => grant,
+                Err(wait) => break wait,
+            };
+            let offered = grant.delivery.min(self.waiting + grant.intake);
+            let delivered = offered.min((self.posted / need).into());
+            for _ in 0..delivered {
+                self.posted -= need;
+                self.ledger.delivered(need);
+            }
+            self.in_ring += delivered;
+            self.waiting = self.waiting + grant.intake - delivered;
+            let (waiting, shortage) =
+                (self.waiting, (delivered < offered).then_some(Shortage::NoBuffer));
+            let batch = Batch { delivered, shortage, waiting, ..Batch::default() };
+            self.gate.after_batch(batch, self.now);
+        };
+        self.kick_in = self.ledger.kick_point(wait.kick.unwrap()).1;
+        self.deadline = wait.deadline;
+    }
+
+    fn limit(&self) -> usize {
+        self.gate.limit().unwrap()
     }
 
     /// Returns the frames that the driver took.
@@ -96,26 +124,22 @@ impl Simulation {
     }
 }
 
-fn fixed(frames: u16) -> LimitMode {
-    LimitMode::Fixed(NonZeroU16::new(frames).unwrap())
-}
-
 #[test]
 fn settles_just_above_the_refill_threshold_at_full_rate() {
     let mut simulation = Simulation::new(LimitMode::Auto, LINUX);
     simulation.run(20_000);
     assert_eq!(simulation.run(20_000), 20_000);
-    assert!((34..=58).contains(&simulation.limit.limit), "{}", simulation.limit.limit);
+    assert!((34..=58).contains(&simulation.limit()), "{}", simulation.limit());
 }
 
 #[test]
 fn grows_for_a_starved_guest_and_shrinks_again() {
     let mut simulation = Simulation::new(LimitMode::Auto, Driver { refill_at: 150, ..LINUX });
     simulation.run(20_000);
-    assert!(simulation.limit.limit > 150);
+    assert!(simulation.limit() > 150);
     simulation.driver.refill_at = 8;
     simulation.run(20_000);
-    assert!(simulation.limit.limit < 40, "{}", simulation.limit.limit);
+    assert!(simulation.limit() < 40, "{}", simulation.limit());
 }
 
 #[test]
@@ -127,16 +151,6 @@ fn a_fixed_limit_holds_below_the_refill_threshold() {
         assert!(simulation.in_ring <= 8);
     }
     assert!(taken > 5000, "{taken}");
-}
-
-#[test]
-fn a_refill_that_has_been_seen_is_not_waited_for() {
-    let mut simulation = Simulation::new(LimitMode::Auto, LINUX);
-    simulation.backend();
-    assert_eq!(simulation.limit.awaited_buffers(), Some(16));
-    let view = RingView { avail_index: simulation.avail_index + 33, caught_up: false };
-    simulation.limit.observe(view, 0, simulation.now);
-    assert_eq!(simulation.limit.awaited_buffers(), None);
 }
 
 #[test]
@@ -184,22 +198,5 @@ proptest! {
             simulation.run(40_000)
         });
         prop_assert!(auto * 100 >= off * 95, "{auto} against {off}");
-    }
-
-    #[test]
-    fn stays_bounded_whatever_the_ring_shows(
-        views in prop::collection::vec((any::<u16>(), any::<bool>(), 0..5000_u64), 0..300),
-    ) {
-        let mut now = Instant::now();
-        let mut limit = Limit::new(LimitMode::Auto, 100, 0, now);
-        for (index, caught_up, micros) in views {
-            now += Duration::from_micros(micros);
-            let avail_index = if index % 8 == 0 { index } else { limit.avail_index };
-            limit.observe(RingView { avail_index, caught_up: caught_up && index % 5 == 0 }, 0, now);
-            while limit.admit(0, now) > 0 {
-                limit.delivered(1);
-            }
-            prop_assert!(limit.ends.len() <= 100 && (MIN..=100).contains(&limit.limit));
-        }
     }
 }

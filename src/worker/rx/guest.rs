@@ -1,0 +1,182 @@
+//! The guest's RX ring: deliver frames, publish them, and tell how many the guest has taken.
+
+use vm_memory::VolatileSlice;
+
+use crate::flow::{Kick, Ledger, Progress, Shortage};
+use crate::ring::{MAX_DESCRIPTORS, Ring};
+use crate::stats::{DropReason, RxStats};
+use crate::tap::{HEADER_LEN, Header, MAX_FRAME, Offloads};
+use crate::worker::Format;
+use crate::worker::budget::Work;
+
+/// The Ethernet header and one VLAN tag, which an MTU does not count.
+const LINK_HEADER: usize = 18;
+
+/// Whether the guest's buffers hold a frame of some length.
+enum Fit {
+    Chains(u16),
+    NotYet,
+    Never,
+}
+
+/// What became of a frame.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Offer {
+    /// It was delivered, or dropped and counted because the guest can never take it.
+    Gone,
+    /// It is unchanged, and has to wait for buffers.
+    NoRoom(Shortage),
+}
+
+pub struct Guest<'a> {
+    ring: Ring<'a>,
+    format: Format,
+    ledger: Ledger,
+    /// The frames delivered since the last `publish`.
+    unpublished: Work,
+    stats: &'a RxStats,
+}
+
+impl<'a> Guest<'a> {
+    pub(super) fn new(ring: Ring<'a>, format: Format, ledger: Ledger, stats: &'a RxStats) -> Self {
+        Self { ring, format, ledger, unpublished: Work::default(), stats }
+    }
+
+    pub fn ring(&self) -> &Ring<'a> {
+        &self.ring
+    }
+
+    /// What the guest has done since the last look.
+    pub(super) fn progress(&mut self) -> Progress {
+        self.ledger.look(self.ring.avail_index(), self.ring.guest_caught_up())
+    }
+
+    /// Before a sleep, asks for the kick that should end it, and takes the second look. Returns
+    /// true if the guest has got that far already.
+    pub fn request_kick(&mut self, kick: Option<Kick>) -> bool {
+        let Some((seen, count)) = kick.map(|kick| self.ledger.kick_point(kick)) else {
+            self.ring.suppress_kicks();
+            return false;
+        };
+        self.ring.request_kick(seen, count)
+    }
+
+    /// Takes a chain for each of the next `frames` in one go.
+    pub(super) fn prefetch(&mut self, frames: usize) {
+        if let Some(missing @ 1..) = frames.checked_sub(self.ring.chains().len()) {
+            self.ring.take(missing);
+        }
+    }
+
+    /// Copies a frame that has the TAP's header to the guest.
+    pub(super) fn offer(&mut self, frame: &mut [u8]) -> Offer {
+        let len = frame.len().saturating_sub(HEADER_LEN);
+        let Some(header) = self.check(frame, len) else { return Offer::Gone };
+        match self.fit(self.format.header_len + len) {
+            Fit::Chains(count) => {
+                self.ring.fill(self.guest_view(frame, header, count));
+                self.complete(len, count);
+            }
+            Fit::NotYet if self.ring.chains().is_empty() => {
+                return Offer::NoRoom(Shortage::NoBuffer);
+            }
+            Fit::NotYet => return Offer::NoRoom(Shortage::TooFew),
+            Fit::Never => self.stats.queue.dropped(DropReason::TooBig, 1),
+        }
+        Offer::Gone
+    }
+
+    /// The memory for a direct read, without the header's, if it holds any frame that it ever could.
+    pub(super) fn lend(&mut self) -> Option<impl Iterator<Item = VolatileSlice<'_>>> {
+        // A frame that is dropped after a direct read would leave pages changed and not logged.
+        if self.ring.is_logged() {
+            return None;
+        }
+        let len = if self.format.mergeable { HEADER_LEN + MAX_FRAME } else { 0 };
+        let Fit::Chains(count) = self.fit(len) else { return None };
+        let pieces = self.ring.chains().iter().take(count.into()).map(|chain| chain.pieces).sum();
+        let mut skip = self.format.header_len;
+        let memory = self.ring.pieces().take(pieces).filter_map(move |piece| {
+            let rest = piece.offset(skip).ok();
+            skip = skip.saturating_sub(piece.len());
+            rest
+        });
+        (pieces <= MAX_DESCRIPTORS).then_some(memory)
+    }
+
+    /// Completes a frame of `len` bytes that has been read into the memory from `lend`.
+    pub(super) fn deliver_lent(&mut self, tap_header: &mut [u8], len: usize) {
+        let Some(header) = self.check(tap_header, len) else { return };
+        if let Fit::Chains(count) = self.fit(self.format.header_len + len) {
+            self.ring.fill(self.guest_view(tap_header, header, count));
+            self.complete(len, count);
+            self.stats.direct_frames.add(1);
+        } else {
+            self.stats.queue.dropped(DropReason::TooBig, 1);
+        }
+    }
+
+    /// Shows the guest the frames of this batch, with at most one interrupt, and returns them.
+    pub(super) fn publish(&mut self) -> Work {
+        self.ring.publish();
+        std::mem::take(&mut self.unpublished)
+    }
+
+    /// Returns the header of a frame that the guest can take, and counts any other as dropped.
+    fn check(&self, frame: &[u8], len: usize) -> Option<Header> {
+        let header = Header(frame.first_chunk().copied().unwrap_or_default());
+        let most = match self.format.mtu {
+            Some(mtu) if !header.is_segmented() => usize::from(mtu) + LINK_HEADER,
+            _ => MAX_FRAME,
+        };
+        let reason = match header.suits(self.format.offloads) {
+            true if len <= most && frame.len() >= HEADER_LEN => return Some(header),
+            true => DropReason::TooBig,
+            false => DropReason::Offload,
+        };
+        self.stats.queue.dropped(reason, 1);
+        None
+    }
+
+    fn fit(&mut self, len: usize) -> Fit {
+        let (mut count, mut room) = (0, 0);
+        loop {
+            if let Some(chain) = self.ring.chains().get(usize::from(count)) {
+                count += 1;
+                room += chain.len;
+                if room >= len {
+                    return Fit::Chains(count);
+                } else if !self.format.mergeable {
+                    return Fit::Never;
+                }
+            } else if self.ring.is_saturated() {
+                return Fit::Never;
+            } else if self.ring.take(1 + (len - room) / 4096) == 0 {
+                return Fit::NotYet;
+            }
+        }
+    }
+
+    /// Gives `frame` the guest's kind of header, and returns it from there on.
+    fn guest_view<'f>(
+        &self,
+        frame: &'f mut [u8],
+        mut header: Header,
+        chains: u16,
+    ) -> VolatileSlice<'f> {
+        if !self.format.offloads.contains(Offloads::CSUM) {
+            header.clear_flags();
+        }
+        header.set_num_buffers(chains);
+        let start = HEADER_LEN - self.format.header_len;
+        frame[start..HEADER_LEN].copy_from_slice(&header.0[..self.format.header_len]);
+        VolatileSlice::from(&mut frame[start..])
+    }
+
+    fn complete(&mut self, len: usize, chains: u16) {
+        (0..chains).fold(self.format.header_len + len, |rest, _| self.ring.complete(rest));
+        self.ledger.delivered(chains);
+        self.unpublished.add_frame(len);
+        self.stats.queue.delivered(len);
+    }
+}

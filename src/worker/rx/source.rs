@@ -1,0 +1,135 @@
+//! The TAP as a source of frames: a batch of reads, into slots or straight into the guest.
+
+use std::io;
+
+use nix::errno::Errno;
+use probe::probe;
+
+use super::guest::Guest;
+use super::slots::{SLOT, Slots};
+use super::waiting::Waiting;
+use crate::flow::{Grant, Surplus};
+use crate::stats::{DropReason, RxStats};
+use crate::tap::{HEADER_LEN, MAX_BATCH, Outcome, QueueIo};
+use crate::worker::budget::Work;
+
+/// Above this mean frame size, a second copy costs more than a system call for each frame.
+const BULK: usize = 8192;
+
+/// What a batch of reads took from the TAP.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Intake {
+    /// Its frames include the refused ones.
+    pub work: Work,
+    /// Frames that the kernel discarded, since no virtio-net header can describe them.
+    refused: usize,
+    /// The last read found the TAP empty.
+    pub drained: bool,
+}
+
+impl Intake {
+    fn add(&mut self, outcome: Outcome) -> io::Result<()> {
+        self.drained = outcome == Err(Errno::EAGAIN);
+        match outcome {
+            Ok(len) => self.work.add_frame(len),
+            Err(Errno::EAGAIN) => {}
+            Err(Errno::EINVAL) => {
+                self.work.add_frame(0);
+                self.refused += 1;
+            }
+            Err(errno) => return Err(errno.into()),
+        }
+        Ok(())
+    }
+}
+
+pub struct Source<'s> {
+    pair: usize,
+    stats: &'s RxStats,
+    /// Doubles after a full batch, and falls back after a short one, since a read in vain is not free.
+    next_batch: usize,
+    mean_len: usize,
+    /// In a direct read, the header and whatever does not fit the guest's buffers.
+    scratch: Vec<u8>,
+}
+
+impl<'s> Source<'s> {
+    pub fn new(pair: usize, stats: &'s RxStats) -> Self {
+        Self { pair, stats, next_batch: 1, mean_len: 0, scratch: vec![0; SLOT] }
+    }
+
+    pub fn is_bulk(&self) -> bool {
+        self.mean_len > BULK
+    }
+
+    /// Reads what `grant` allows. Large frames go straight to the guest if they overtake none.
+    pub fn read(
+        &mut self,
+        tap: &mut QueueIo,
+        grant: Grant,
+        waiting: &mut Waiting<'_>,
+        guest: Option<&mut Guest<'_>>,
+    ) -> io::Result<Intake> {
+        if grant.intake == 0 {
+            return Ok(Intake::default());
+        }
+        let mut intake = Intake::default();
+        if let Some(guest) = guest.filter(|_| self.is_bulk() && waiting.len() == 0) {
+            intake = self.read_direct(tap, grant.intake.min(grant.delivery), guest)?;
+        }
+        if intake.work.frames == 0 && !intake.drained {
+            let held_bulk = self.is_bulk() && grant.surplus == Surplus::Hold;
+            let count = if held_bulk { 1 } else { grant.intake.min(self.next_batch) };
+            intake = self.stage(tap, count, waiting.slots())?;
+        }
+        self.adapt(intake);
+        probe!(vhost_user_tap, rx_batch, self.pair, intake.work.frames - intake.refused);
+        Ok(intake)
+    }
+
+    /// Reads up to `count` frames into `slots`, with one system call.
+    pub fn stage(&self, tap: &mut QueueIo, count: usize, slots: &mut Slots) -> io::Result<Intake> {
+        let mut intake = Intake::default();
+        slots.fill(tap, count)?.iter().try_for_each(|outcome| intake.add(*outcome))?;
+        Ok(self.counted(intake))
+    }
+
+    /// Reads frames one by one into the guest's buffers. A batch could not: each read would need
+    /// its own 64 KiB of them, and the unused ones would break the order of completion.
+    fn read_direct(
+        &mut self,
+        tap: &mut QueueIo,
+        count: usize,
+        guest: &mut Guest<'_>,
+    ) -> io::Result<Intake> {
+        let mut intake = Intake::default();
+        while intake.work.frames < count && !intake.drained && !intake.work.exhausts_budget() {
+            let Some(buffers) = guest.lend() else { break };
+            let (header, overflow) = self.scratch.split_at_mut(HEADER_LEN);
+            let mut batch = tap.batch();
+            batch.push([header.into()].into_iter().chain(buffers).chain([overflow.into()]));
+            let outcome = batch.read()?[0];
+            intake.add(outcome)?;
+            if let Ok(len) = outcome {
+                guest.deliver_lent(&mut self.scratch[..HEADER_LEN], len.saturating_sub(HEADER_LEN));
+            }
+        }
+        Ok(self.counted(intake))
+    }
+
+    fn counted(&self, intake: Intake) -> Intake {
+        self.stats.queue.took_batch(intake.work.frames);
+        if intake.refused > 0 {
+            self.stats.queue.dropped(DropReason::Refused, intake.refused);
+        }
+        intake
+    }
+
+    fn adapt(&mut self, Intake { work, drained, .. }: Intake) {
+        self.next_batch =
+            if drained { work.frames } else { 2 * self.next_batch }.clamp(1, MAX_BATCH.into());
+        if let Some(len) = work.bytes.checked_div(work.frames) {
+            self.mean_len = (7 * self.mean_len + len) / 8;
+        }
+    }
+}

@@ -1,0 +1,15 @@
+//! How the workers work.
+
+use std::time::Duration;
+
+use crate::flow::Rules;
+use crate::tap::Engine;
+
+#[derive(Clone, Debug)]
+pub struct Settings {
+    pub engine: Engine,
+    pub rules: Rules,
+    pub busy_poll: Option<Duration>,
+    /// Handed to the workers in turn; empty for no pinning.
+    pub cpus: Vec<usize>,
+}
