@@ -171,10 +171,10 @@ pub struct ServeArgs {
     /// Frames in flight towards the guest: auto, off or a number
     #[arg(long, value_name = "LIMIT", default_value = "auto", value_parser = values::limit)]
     rx_limit: LimitMode,
-    /// The built-in fair queue: auto where the kernel has no backpressure
+    /// The built-in fair queue: auto where backpressure cannot be had
     #[arg(long, value_name = "MODE", default_value = "auto")]
     aqm: Aqm,
-    /// Discard frames for a guest that takes none for this long, or off
+    /// Stop holding frames for a guest that is stuck or too slow for this long, or off
     #[arg(long, value_name = "DURATION", default_value = "2s", value_parser = values::timeout)]
     stall_timeout: Timeout,
 

@@ -12,7 +12,7 @@ use sd_notify::NotifyState;
 use super::control::Control;
 use super::socket::{FrontEnds, Listener};
 use super::{Config, Endpoint, Error, sandbox, stats_path};
-use crate::flow::{LimitMode, Rules};
+use crate::flow::{Backlog, LimitMode, Rules};
 use crate::inherited::Inherited;
 use crate::stats::Modes;
 use crate::tap::diagnosis::{self, Severity};
@@ -35,7 +35,7 @@ pub fn serve(config: &Config) -> Result<(), Error> {
     let backpressure = tap.backpressure() == Backpressure::On;
     tap.configure(
         &config.queueing,
-        backpressure && !settings.rules.fair_queue,
+        settings.rules.backlog == Backlog::Qdisc,
         matches!(config.tap, Source::Named { .. }),
     )?;
     let modes = modes(config, &settings, backpressure);
@@ -90,14 +90,18 @@ fn settings(config: &Config, tap: &Tap) -> Result<Settings, Error> {
             }
         },
     };
-    let unsupported =
-        matches!(tap.backpressure(), Backpressure::KernelLacksIt | Backpressure::Macvtap);
+    let backlog = match (config.fair_queue, tap.backpressure()) {
+        (Some(true), _) => Backlog::FairQueue,
+        (_, Backpressure::On) => Backlog::Qdisc,
+        (Some(false), _) | (None, Backpressure::Declined) => Backlog::TapRing,
+        (None, _) => Backlog::FairQueue,
+    };
     Ok(Settings {
         engine,
         rules: Rules {
             batch: config.batch,
             limit: config.limit,
-            fair_queue: config.fair_queue.unwrap_or(unsupported),
+            backlog,
             stall_timeout: config.stall_timeout,
         },
         busy_poll: config.busy_poll,
@@ -108,7 +112,7 @@ fn settings(config: &Config, tap: &Tap) -> Result<Settings, Error> {
 fn modes(config: &Config, settings: &Settings, backpressure: bool) -> Modes {
     Modes {
         backpressure,
-        aqm: if settings.rules.fair_queue { "fq-codel" } else { "off" }.into(),
+        aqm: if settings.rules.backlog == Backlog::FairQueue { "fq-codel" } else { "off" }.into(),
         rx_limit: match settings.rules.limit {
             LimitMode::Auto => "auto".into(),
             LimitMode::Off => "off".into(),

@@ -6,14 +6,15 @@
 use std::collections::VecDeque;
 use std::time::Instant;
 
-use super::classify::mark_congestion;
 use super::codel::Codel;
+use super::ecn::mark_congestion;
 use super::pool::{Pool, Stored};
 
 const FLOWS: u16 = 1024;
 const QUANTUM: isize = 1514;
-const MAX_FRAMES: usize = 4096;
-const MAX_BYTES: usize = 3 << 20;
+/// The limits of Linux's fq_codel.
+const MAX_FRAMES: usize = 10_240;
+const MAX_BYTES: usize = 32 << 20;
 /// The search for the fattest flow is slow, so one search drops up to this many frames.
 const DROP_BATCH: usize = 64;
 
@@ -36,7 +37,12 @@ struct Entry {
 struct Flow {
     /// The oldest and the newest entry.
     ends: Option<(usize, usize)>,
+    frames: u64,
     bytes: usize,
+    /// All frames that have had their turn.
+    served: u64,
+    /// It has paid for an overflow.
+    blamed: bool,
     deficit: isize,
     listed: bool,
     codel: Codel,
@@ -60,8 +66,8 @@ impl FqCodel {
         Self {
             prefix,
             pool: Pool::new(MAX_BYTES),
-            entries: (0..MAX_FRAMES).map(|_| None).collect(),
-            vacant: (0..MAX_FRAMES).collect(),
+            entries: Vec::with_capacity(MAX_FRAMES),
+            vacant: Vec::with_capacity(MAX_FRAMES),
             flows: vec![Flow::default(); FLOWS.into()],
             new_flows: VecDeque::with_capacity(FLOWS.into()),
             old_flows: VecDeque::with_capacity(FLOWS.into()),
@@ -70,7 +76,32 @@ impl FqCodel {
     }
 
     pub fn len(&self) -> usize {
-        MAX_FRAMES - self.vacant.len()
+        self.entries.len() - self.vacant.len()
+    }
+
+    /// Whether `count` more frames of up to `len` bytes would push none out.
+    pub fn has_room(&self, count: usize, len: usize) -> bool {
+        self.len() + count <= MAX_FRAMES && self.pool.fits(count, len)
+    }
+
+    /// The frames that wait in a flow's queue, which other flows may share.
+    pub fn backlog(&self, flow_hash: u64) -> u64 {
+        self.flows[index(flow_hash)].frames
+    }
+
+    /// The frames that have ever left that queue in their turn.
+    pub fn served(&self, flow_hash: u64) -> u64 {
+        self.flows[index(flow_hash)].served
+    }
+
+    /// Whether that queue has paid for an overflow since the last call.
+    pub fn take_blame(&mut self, flow_hash: u64) -> bool {
+        std::mem::take(&mut self.flows[index(flow_hash)].blamed)
+    }
+
+    /// Drops the oldest frames of that queue until at most `frames` are left.
+    pub fn trim(&mut self, flow_hash: u64, frames: u64) {
+        (frames..self.backlog(flow_hash)).for_each(|_| self.drop_oldest(index(flow_hash)));
     }
 
     /// The losses since the last call.
@@ -79,22 +110,26 @@ impl FqCodel {
     }
 
     pub fn enqueue(&mut self, flow_hash: u64, frame: &[u8], now: Instant) {
-        while self.len() > 0 && (self.vacant.is_empty() || !self.pool.fits(frame.len())) {
+        while self.len() > 0 && !self.has_room(1, frame.len()) {
             self.drop_from_fattest();
         }
         let Some(stored) = self.pool.store(frame) else {
             self.losses.overflowed += 1;
             return;
         };
-        let slot = self.vacant.pop().expect("the loop above made room");
+        let slot = self.vacant.pop().unwrap_or_else(|| {
+            self.entries.push(None);
+            self.entries.len() - 1
+        });
         self.entries[slot] = Some(Entry { frame: stored, arrived: now, next: None });
 
-        let index = usize::try_from(flow_hash % u64::from(FLOWS)).expect("below FLOWS");
+        let index = index(flow_hash);
         let flow = &mut self.flows[index];
         if let Some(newest) = flow.ends.and_then(|(_, newest)| self.entries[newest].as_mut()) {
             newest.next = Some(slot);
         }
         flow.ends = Some((flow.ends.map_or(slot, |(oldest, _)| oldest), slot));
+        flow.frames += 1;
         flow.bytes += frame.len();
         if !flow.listed {
             flow.listed = true;
@@ -103,8 +138,9 @@ impl FqCodel {
         }
     }
 
-    /// Moves the frame whose turn it is to `buffer`, and returns its length.
-    pub fn dequeue(&mut self, buffer: &mut [u8], now: Instant) -> Option<usize> {
+    /// Moves the frame whose turn it is to `buffer`, and returns its length. Without the time,
+    /// CoDel leaves all frames alone.
+    pub fn dequeue(&mut self, buffer: &mut [u8], now: Option<Instant>) -> Option<usize> {
         loop {
             let is_new = !self.new_flows.is_empty();
             let index = *self.new_flows.front().or(self.old_flows.front())?;
@@ -113,6 +149,7 @@ impl FqCodel {
                 self.flows[index].deficit += QUANTUM;
             } else if let Some(len) = self.dequeue_from(index, buffer, now) {
                 self.flows[index].deficit -= (len - self.prefix).cast_signed();
+                self.flows[index].served += 1;
                 return Some(len);
             } else {
                 // An emptied new flow passes through the old list, or it could starve that list.
@@ -124,12 +161,18 @@ impl FqCodel {
         }
     }
 
-    fn dequeue_from(&mut self, index: usize, buffer: &mut [u8], now: Instant) -> Option<usize> {
+    fn dequeue_from(
+        &mut self,
+        index: usize,
+        buffer: &mut [u8],
+        now: Option<Instant>,
+    ) -> Option<usize> {
         loop {
             let entry = self.pop(index)?;
             let len = entry.frame.len();
             self.pool.load(&entry.frame, buffer);
             self.pool.free(entry.frame);
+            let Some(now) = now else { return Some(len) };
             let flow = &mut self.flows[index];
             let delay = now.saturating_duration_since(entry.arrived);
             if !flow.codel.signals(delay, flow.ends.is_none(), now) {
@@ -149,6 +192,7 @@ impl FqCodel {
         let entry = self.entries[oldest].take()?;
         self.vacant.push(oldest);
         flow.ends = entry.next.map(|next| (next, newest));
+        flow.frames -= 1;
         flow.bytes -= entry.frame.len();
         Some(entry)
     }
@@ -158,15 +202,25 @@ impl FqCodel {
         let size = |flow: &Flow| (flow.bytes, flow.ends.is_some());
         let Some(index) = listed.max_by_key(|index| size(&self.flows[*index])) else { return };
         let half = self.flows[index].bytes / 2;
+        self.flows[index].blamed = true;
         for _ in 0..DROP_BATCH {
-            let Some(entry) = self.pop(index) else { break };
-            self.pool.free(entry.frame);
-            self.losses.overflowed += 1;
+            self.drop_oldest(index);
             if self.flows[index].bytes <= half {
                 break;
             }
         }
     }
+
+    fn drop_oldest(&mut self, index: usize) {
+        if let Some(entry) = self.pop(index) {
+            self.pool.free(entry.frame);
+            self.losses.overflowed += 1;
+        }
+    }
+}
+
+fn index(flow_hash: u64) -> usize {
+    usize::try_from(flow_hash % u64::from(FLOWS)).expect("below FLOWS")
 }
 
 #[cfg(test)]
@@ -176,13 +230,13 @@ mod tests {
     use etherparse::IpEcn;
     use proptest::prelude::*;
 
-    use super::super::classify::tests::udp;
+    use super::super::ecn::tests::udp;
     use super::*;
     use crate::testing::seeded;
 
     fn dequeue(queue: &mut FqCodel, now: Instant) -> Option<Vec<u8>> {
         let mut buffer = vec![0; 70_000];
-        let len = queue.dequeue(&mut buffer, now)?;
+        let len = queue.dequeue(&mut buffer, Some(now))?;
         buffer.truncate(len);
         Some(buffer)
     }
@@ -260,7 +314,7 @@ mod tests {
             received += std::iter::from_fn(|| dequeue(&mut queue, now)).count();
             let losses = queue.take_losses();
             prop_assert_eq!(received + losses.overflowed + losses.delayed, usize::from(sent));
-            prop_assert!(queue.len() == 0 && queue.pool.fits(MAX_BYTES));
+            prop_assert!(queue.len() == 0 && queue.pool.fits(1, MAX_BYTES));
         }
     }
 }

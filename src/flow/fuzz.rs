@@ -4,7 +4,8 @@ use std::time::{Duration, Instant};
 
 use arbitrary::Unstructured;
 
-use super::classify::{Classifier, mark_congestion};
+use super::dissect::Classifier;
+use super::ecn::mark_congestion;
 use super::fq_codel::FqCodel;
 use crate::fuzzing::next;
 
@@ -26,7 +27,7 @@ pub fn flows(input: &[u8]) {
             waiting += 1;
         }
         now += Duration::from_millis(step.into());
-        waiting -= usize::from(queue.dequeue(&mut buffer, now).is_some());
+        waiting -= usize::from(queue.dequeue(&mut buffer, Some(now)).is_some());
         waiting -= queue.take_losses().delayed;
         assert_eq!(queue.len(), waiting);
     }

@@ -1,7 +1,8 @@
 //! Flow control as pure logic: no I/O, and the caller supplies the time.
 
-mod classify;
 mod codel;
+mod dissect;
+mod ecn;
 mod fair_queue;
 mod fq_codel;
 #[cfg(any(test, fuzzing))]
@@ -9,10 +10,13 @@ pub mod fuzz;
 mod gate;
 mod ledger;
 mod pool;
+mod thinning;
 
+pub use dissect::Check;
 pub use fair_queue::FairQueue;
 pub use fq_codel::Losses;
 pub use gate::{
-    Batch, Gate, Grant, Health, Kick, LimitMode, Progress, Rules, Shortage, Surplus, Wait,
+    Backlog, Batch, Gate, Grant, Health, Kick, LimitMode, Progress, Rules, Shortage, Surplus, Wait,
 };
 pub use ledger::Ledger;
+pub use thinning::Thinning;

@@ -1,5 +1,5 @@
 //! Storage for queued frames: linked chunks of one allocation, so that a small frame costs little
-//! and no frame costs an allocation.
+//! and no frame costs an allocation. A chunk takes memory only once it has been needed.
 
 const CHUNK: usize = 256;
 
@@ -19,7 +19,8 @@ impl Stored {
 #[derive(Debug)]
 pub struct Pool {
     bytes: Vec<u8>,
-    /// For each chunk, the next one of its frame or of the free list.
+    /// For each chunk that has been used, the next one of its frame or of the free list. That list
+    /// ends in the first unused chunk.
     next: Vec<usize>,
     first_free: usize,
     free: usize,
@@ -30,22 +31,25 @@ impl Pool {
         let chunks = bytes / CHUNK;
         Self {
             bytes: vec![0; chunks * CHUNK],
-            next: (1..=chunks).collect(),
+            next: Vec::with_capacity(chunks),
             first_free: 0,
             free: chunks,
         }
     }
 
-    pub fn fits(&self, len: usize) -> bool {
-        len.div_ceil(CHUNK) <= self.free
+    pub fn fits(&self, count: usize, len: usize) -> bool {
+        count * len.div_ceil(CHUNK) <= self.free
     }
 
     pub fn store(&mut self, frame: &[u8]) -> Option<Stored> {
-        if !self.fits(frame.len()) {
+        if !self.fits(1, frame.len()) {
             return None;
         }
         let stored = Stored { first: self.first_free, len: frame.len() };
         for part in frame.chunks(CHUNK) {
+            if self.first_free == self.next.len() {
+                self.next.push(self.first_free + 1);
+            }
             self.bytes[self.first_free * CHUNK..][..part.len()].copy_from_slice(part);
             self.first_free = self.next[self.first_free];
             self.free -= 1;

@@ -85,8 +85,9 @@ impl<W: Word> Signals<W> {
     }
 
     /// Whether the driver waits for the entry after `published`, and so has seen all before it.
+    /// The buffers that it posted before it began to wait are then visible.
     pub fn caught_up(&self, published: u16) -> bool {
-        self.event_idx && self.avail.event.load(Ordering::Relaxed) == published
+        self.event_idx && self.avail.event.load(Ordering::Acquire) == published
     }
 }
 

@@ -34,7 +34,7 @@ impl Clone for Counter {
 
 /// Why the backend dropped a frame.
 #[derive(
-    Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, strum::Display,
+    Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize, strum::Display,
 )]
 #[serde(rename_all = "snake_case")]
 #[strum(serialize_all = "snake_case")]
@@ -45,7 +45,7 @@ pub enum DropReason {
     Offload,
     /// The guest took nothing for the stall timeout.
     Stalled,
-    /// The guest disabled the queue pair.
+    /// The guest or the front end disabled the queue pair.
     QueueDisabled,
     /// The front end went away.
     Disconnected,
@@ -124,6 +124,9 @@ pub struct RxStats {
     /// The limit on frames in flight; 0 if there is none.
     pub limit: Counter,
     pub stalls: Counter,
+    /// Times that the guest was found too slow for backpressure.
+    #[serde(default)]
+    pub slow_spells: Counter,
     pub ecn_marks: Counter,
     /// Frames read straight into the guest's buffers.
     pub direct_frames: Counter,

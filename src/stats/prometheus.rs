@@ -17,11 +17,12 @@ const QUEUE: [Metric<QueueStats>; 7] = [
     ("ring_faults_total", "Times a ring was put out of service.", |queue| &queue.faults),
 ];
 
-const RX: [Metric<RxStats>; 6] = [
+const RX: [Metric<RxStats>; 7] = [
     ("stops_total", "Times intake from the TAP stopped.", |rx| &rx.stops),
     ("wakes_total", "Times intake from the TAP woke.", |rx| &rx.wakes),
     ("rx_limit_frames", "The limit on frames in flight, or 0.", |rx| &rx.limit),
     ("stalls_total", "Times the stall timeout expired.", |rx| &rx.stalls),
+    ("slow_spells_total", "Times the guest was too slow for backpressure.", |rx| &rx.slow_spells),
     ("ecn_marks_total", "Frames marked by the built-in queue.", |rx| &rx.ecn_marks),
     ("direct_frames_total", "Frames read straight into the guest.", |rx| &rx.direct_frames),
 ];
@@ -101,6 +102,8 @@ impl Metrics<'_> {
             ),
             ("announcements_total", "RARP frames sent.", control.announcements),
             ("stalled_pairs", "Pairs whose guest has stalled.", tap.stalled_pairs.len() as u64),
+            ("slow_pairs", "Pairs whose guest is too slow.", tap.slow_pairs.len() as u64),
+            ("thinned_flows", "Floods that the TAP thins.", tap.thinned_flows as u64),
             ("device_ring_frames", "The TAP's txqueuelen.", tap.txqueuelen.into()),
             ("device_tx_frames_total", "Frames read from the TAP.", tap.tx_packets),
             (

@@ -57,6 +57,12 @@ pub struct TapStats {
     pub shed: u64,
     /// The pairs whose frames the kernel is discarding because their guest has stalled.
     pub stalled_pairs: Vec<usize>,
+    /// The pairs whose guest is too slow for backpressure, and which use the fair queue instead.
+    #[serde(default)]
+    pub slow_pairs: Vec<usize>,
+    /// The floods that the fair queue wants the kernel to thin.
+    #[serde(default)]
+    pub thinned_flows: usize,
     pub qdisc: QdiscStats,
 }
 

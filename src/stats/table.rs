@@ -121,6 +121,12 @@ impl Table<'_> {
         if !tap.stalled_pairs.is_empty() {
             writeln!(out, "stalled    pairs {:?}: the guest takes no frames", tap.stalled_pairs)?;
         }
+        if !tap.slow_pairs.is_empty() {
+            writeln!(out, "slow       pairs {:?}: senders are not held back", tap.slow_pairs)?;
+        }
+        if tap.thinned_flows > 0 {
+            writeln!(out, "floods     {} thinned by the TAP", tap.thinned_flows)?;
+        }
         Ok(())
     }
 

@@ -1,7 +1,7 @@
 //! The open device, as the control thread changes it: carrier, offloads, and which queues get
 //! frames.
 
-use std::collections::BTreeSet;
+use std::collections::BTreeMap;
 use std::fs::File;
 use std::io::{self, Write};
 use std::sync::Arc;
@@ -12,9 +12,12 @@ use netlink_packet_route::tc::TcHandle;
 use super::diagnosis::{self, Finding};
 use super::netlink::{Kind, Link, Netlink};
 use super::open::{self, Backpressure, Opened, Source};
-use super::{Error, HEADER_LEN, Offloads, Queueing, ioctl};
+use super::{Error, HEADER_LEN, Offloads, Queueing, Shedding, filter, ioctl};
 use crate::inherited::Inherited;
 use crate::stats::TapStats;
+
+/// The most flows that the kernel thins. Each costs every frame a few comparisons.
+const MAX_FLOODS: usize = 16;
 
 pub struct Tap {
     netlink: Netlink,
@@ -27,8 +30,8 @@ pub struct Tap {
     queues: Vec<Arc<File>>,
     /// The attached pairs, in the kernel's order.
     attached: Vec<usize>,
-    /// The pairs whose frames the kernel discards.
-    shedding: BTreeSet<usize>,
+    /// What the kernel discards, by pair.
+    shedding: BTreeMap<usize, Shedding>,
     /// The frames discarded in finished spells, and the device's drop count when this one began.
     shed: u64,
     drops_before: u64,
@@ -52,7 +55,7 @@ impl Tap {
             supported: Offloads::empty(),
             attached: (0..queues.len()).collect(),
             queues: queues.into_iter().map(Arc::new).collect(),
-            shedding: BTreeSet::new(),
+            shedding: BTreeMap::new(),
             shed: 0,
             drops_before: 0,
         };
@@ -157,6 +160,20 @@ impl Tap {
         self.attached.last().copied().unwrap_or(0)
     }
 
+    /// The frames in the qdisc of an attached pair, which other pairs may share.
+    pub fn backlog(&self, pair: usize) -> io::Result<u64> {
+        let Some((_, minor)) = self.attached.iter().zip(1..).find(|(other, _)| **other == pair)
+        else {
+            return Ok(0);
+        };
+        let qdiscs = self.netlink.qdiscs(self.link.index)?;
+        let root = qdiscs.iter().find(|qdisc| qdisc.parent == TcHandle::ROOT);
+        let own = root.filter(|root| root.stats.kind == "mq").and_then(|root| {
+            qdiscs.iter().find(|qdisc| qdisc.parent == TcHandle { minor, ..root.handle })
+        });
+        Ok(own.or(root).map_or(0, |qdisc| qdisc.stats.backlog_frames))
+    }
+
     /// Lets the kernel steer flows to a pair, or not.
     pub fn set_attached(&mut self, pair: usize, attached: bool) -> io::Result<()> {
         match self.attached.iter().position(|other| *other == pair) {
@@ -175,13 +192,13 @@ impl Tap {
         self.install_filter()
     }
 
-    pub fn shedding(&self) -> &BTreeSet<usize> {
+    pub fn shedding(&self) -> &BTreeMap<usize, Shedding> {
         &self.shedding
     }
 
-    /// Has the kernel discard the frames of these pairs as they leave the qdisc, which releases
+    /// Has the kernel discard frames of these pairs as they leave the qdisc, which releases
     /// their senders and costs the backend nothing.
-    pub fn set_shedding(&mut self, pairs: BTreeSet<usize>) -> io::Result<()> {
+    pub fn set_shedding(&mut self, pairs: BTreeMap<usize, Shedding>) -> io::Result<()> {
         if pairs == self.shedding {
             return Ok(());
         }
@@ -210,8 +227,9 @@ impl Tap {
             rx_packets: stats.rx_packets,
             rx_dropped: stats.rx_dropped,
             shed: self.shed + this_spell,
-            stalled_pairs: self.shedding.iter().copied().collect(),
+            thinned_flows: self.shedding.values().map(|shedding| shedding.floods().len()).sum(),
             qdisc: root.map(|qdisc| qdisc.stats).unwrap_or_default(),
+            ..TapStats::default()
         })
     }
 
@@ -220,29 +238,26 @@ impl Tap {
     }
 
     fn install_filter(&self) -> io::Result<()> {
-        let positions =
-            self.attached.iter().zip(0..).filter(|(pair, _)| self.shedding.contains(pair));
-        self.set_filter(&positions.map(|(_, position)| position).collect::<Vec<_>>())
+        let positions = self.attached.iter().zip(0..);
+        let stalled = positions.filter_map(|(pair, position)| match self.shedding.get(pair)? {
+            Shedding::LongerThan(len) => Some((position, *len)),
+            Shedding::Floods(_) => None,
+        });
+        let stalled = Vec::from_iter(stalled);
+        let mut floods = Vec::from_iter(self.shedding.values().flat_map(Shedding::floods));
+        floods.sort_by_key(|flood| flood.keep);
+        floods.truncate(MAX_FLOODS);
+        loop {
+            match self.set_filter(&filter::program(&stalled, &floods)) {
+                // `net.core.optmem_max` limits a program's size. The fair queue drops the rest.
+                Err(_) if !floods.is_empty() => floods.truncate(floods.len() / 2),
+                result => return result,
+            }
+        }
     }
 
-    /// Drops the frames for the kernel's queues at `positions`. A macvtap takes no filter, and
-    /// needs none, since it never holds a sender back.
-    fn set_filter(&self, positions: &[u32]) -> io::Result<()> {
-        const LOAD_WORD: u16 = 0x20;
-        const JUMP_IF_EQUAL: u16 = 0x15;
-        const RETURN: u16 = 0x06;
-        const QUEUE_MAPPING: u32 = (libc::SKF_AD_OFF + libc::SKF_AD_QUEUE).cast_unsigned();
-        let instruction = |code, k| sock_filter { code, jt: 0, jf: 0, k };
-
-        let mut program = Vec::new();
-        if !positions.is_empty() {
-            program.push(instruction(LOAD_WORD, QUEUE_MAPPING));
-            for position in positions {
-                program.push(sock_filter { jf: 1, ..instruction(JUMP_IF_EQUAL, *position) });
-                program.push(instruction(RETURN, 0));
-            }
-            program.push(instruction(RETURN, u32::MAX));
-        }
-        if self.is_tap() { ioctl::set_filter(&self.queues[0], &program) } else { Ok(()) }
+    /// A macvtap takes no filter. It never holds a sender back, so it can do without.
+    fn set_filter(&self, program: &[sock_filter]) -> io::Result<()> {
+        if self.is_tap() { ioctl::set_filter(&self.queues[0], program) } else { Ok(()) }
     }
 }

@@ -3,6 +3,7 @@
 mod device;
 pub mod diagnosis;
 mod error;
+mod filter;
 mod header;
 mod holders;
 mod io;
@@ -13,6 +14,7 @@ mod queueing;
 
 pub use device::Tap;
 pub use error::Error;
+pub use filter::Shedding;
 pub use header::{HEADER_LEN, Header, MAX_FRAME, MIN_FRAME, Offloads};
 pub use io::{Batch, Engine, MAX_BATCH, Outcome, QueueIo, UNREGISTER_FILES};
 pub use ioctl::RUNTIME_REQUESTS;

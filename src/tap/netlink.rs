@@ -55,6 +55,7 @@ pub struct Link {
 
 #[derive(Clone, Debug)]
 pub struct Qdisc {
+    pub handle: TcHandle,
     pub parent: TcHandle,
     pub stats: QdiscStats,
 }
@@ -257,6 +258,6 @@ impl From<TcMessage> for Qdisc {
                 _ => {}
             }
         }
-        Self { parent: message.header.parent, stats }
+        Self { handle: message.header.handle, parent: message.header.parent, stats }
     }
 }

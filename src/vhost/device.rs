@@ -1,26 +1,26 @@
 //! The TAP and its workers, which outlive each connection and follow its session.
 
-use std::collections::BTreeSet;
-
 use super::connection::DeviceControl;
 use super::error::Fatal;
+use super::health::{Change, HealthLog};
 use super::message::Scope;
 use super::session::Session;
+use crate::flow::Health;
 use crate::stats::{ControlStats, DropReason, PairStats, TapStats, Throttle};
-use crate::tap::{Offloads, Tap};
-use crate::worker::{Plan, Worker};
+use crate::tap::{Offloads, Shedding, Tap};
+use crate::worker::{self, Plan, Status, Worker};
+
+/// A qdisc refills the TAP's ring in a softirq, which may lag. It gets this many chances to empty.
+const DRAIN_ROUNDS: usize = 20;
 
 pub struct Device {
     tap: Tap,
     workers: Vec<Worker>,
     carrier: bool,
     offloads: Offloads,
-    /// The frames lost to stalls when the present one began.
-    lost_before_stall: u64,
     /// No RX ring of this front end has run yet, so a stall is to be expected.
     booting: bool,
-    /// The stalled pairs that have had a warning.
-    reported: BTreeSet<usize>,
+    health: Vec<HealthLog>,
     pub stats: ControlStats,
     pub warnings: Throttle,
     /// Apart from the warnings, so that routine lines do not crowd those out.
@@ -32,13 +32,12 @@ impl Device {
         let mut device = Self {
             warnings: Throttle::new(tap.name().into()),
             notices: Throttle::new(tap.name().into()),
+            health: vec![HealthLog::default(); workers.len()],
             tap,
             workers,
             carrier: false,
             offloads: Offloads::empty(),
-            lost_before_stall: 0,
             booting: true,
-            reported: BTreeSet::new(),
             stats: ControlStats::default(),
         };
         device.follow_nobody()?;
@@ -66,61 +65,67 @@ impl Device {
     /// Brings the TAP in line with the workers, after one has had news.
     pub fn follow_workers(&mut self) -> Result<(), Fatal> {
         self.workers.iter_mut().try_for_each(Worker::check)?;
-        let (before, stalled) = (self.tap.shedding().clone(), self.stalled());
-        if before.is_empty() && !stalled.is_empty() {
-            self.lost_before_stall = self.tap.stats()?.shed;
-        }
-        self.tap.set_shedding(stalled.clone())?;
-        for &pair in stalled.difference(&before) {
-            if self.booting {
-                self.notices
-                    .info(format_args!("discarding frames until the guest's driver starts"));
-                continue;
+        let statuses = Vec::from_iter(self.workers.iter().map(Worker::status));
+        let shedding = |(pair, status): (usize, &Status)| Some((pair, status.shedding.clone()?));
+        self.tap.set_shedding(statuses.iter().enumerate().filter_map(shedding).collect())?;
+        for (pair, Status { health, .. }) in statuses.into_iter().enumerate() {
+            if health != self.health[pair].health() {
+                let drops = &self.workers[pair].stats().rx.queue.drops;
+                let (shed, discarded) = (self.tap.stats()?.shed, drops[&DropReason::Stalled].get());
+                let change = Change { pair, health, booting: self.booting, shed, discarded };
+                self.health[pair].follow(change, &self.warnings, &self.notices);
             }
-            self.reported.insert(pair);
-            self.warnings.warn(format_args!(
-                "the guest takes no frames on pair {pair}; discarding them until it does"
-            ));
-        }
-        for pair in &self.reported - &stalled {
-            self.reported.remove(&pair);
-            let shed = self.tap.stats()?.shed - self.lost_before_stall;
-            let read = self.workers[pair].stats().rx.queue.drops[&DropReason::Stalled].get();
-            self.warnings.warn(format_args!(
-                "the guest takes frames on pair {pair} again; the kernel discarded {shed} meanwhile, \
-                 and the backend {read} in all stalls of this pair"
-            ));
         }
         Ok(())
     }
 
     pub fn tap_stats(&self) -> Result<TapStats, Fatal> {
-        Ok(self.tap.stats()?)
+        let pairs = |health| {
+            (0..self.health.len()).filter(|pair| self.health[*pair].health() == health).collect()
+        };
+        let (stalled_pairs, slow_pairs) = (pairs(Health::Stalled), pairs(Health::Slow));
+        Ok(TapStats { stalled_pairs, slow_pairs, ..self.tap.stats()? })
     }
 
     pub fn pair_stats(&self) -> Vec<PairStats> {
         self.workers.iter().map(|worker| worker.stats().clone()).collect()
     }
 
-    fn stalled(&self) -> BTreeSet<usize> {
-        (0..self.workers.len()).filter(|pair| self.workers[*pair].is_stalled()).collect()
-    }
-
     /// Stops the flow of frames to a pair. The kernel would purge those that wait without counting
     /// them, so they are read first. The first pair cannot be detached, and loses the carrier.
     fn retire(&mut self, pair: usize, reason: DropReason) -> Result<(), Fatal> {
-        let purged = BTreeSet::from([pair, self.tap.last_attached()]);
-        let others = self.tap.shedding() - &purged;
-        self.tap.set_shedding(&others | &purged)?;
-        self.reported.remove(&pair);
-        purged.into_iter().try_for_each(|pair| self.workers[pair].flush(reason))?;
+        let mut others = self.tap.shedding().clone();
+        others.remove(&pair);
+        let mut with_it = others.clone();
+        with_it.insert(pair, Shedding::ALL);
+        self.tap.set_shedding(with_it)?;
+        self.health[pair] = HealthLog::default();
+        self.drain(pair, |worker| worker.flush(reason))?;
         if pair == 0 {
             self.carrier = false;
             self.tap.set_carrier(false)?;
         } else {
+            if pair != self.tap.last_attached() {
+                self.drain(self.tap.last_attached(), Worker::evacuate)?;
+            }
             self.tap.set_attached(pair, false)?;
         }
         Ok(self.tap.set_shedding(others)?)
+    }
+
+    /// Has a pair's worker `read` its queue until the qdisc in front of that is empty.
+    fn drain(
+        &mut self,
+        pair: usize,
+        read: impl Fn(&mut Worker) -> Result<(), worker::Error>,
+    ) -> Result<(), Fatal> {
+        for _ in 0..DRAIN_ROUNDS {
+            read(&mut self.workers[pair])?;
+            if self.tap.backlog(pair)? == 0 {
+                break;
+            }
+        }
+        Ok(())
     }
 }
 

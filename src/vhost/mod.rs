@@ -8,6 +8,7 @@ mod features;
 #[cfg(any(test, fuzzing))]
 pub mod fuzz;
 mod handler;
+mod health;
 mod memory;
 mod message;
 mod session;

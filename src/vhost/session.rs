@@ -76,6 +76,7 @@ impl Session {
             rx: plan(rx).filter(|_| self.receives_on(pair)),
             // QEMU enables a ring just after starting it, so frames wait until it has had its say.
             tx: plan(tx).filter(|_| self.is_enabled(tx).is_some()),
+            discard_rx: self.is_enabled(rx) == Some(false),
             discard_tx: self.is_enabled(tx) == Some(false),
         }
     }

@@ -12,7 +12,7 @@ use vm_memory::{GuestMemoryAtomic, GuestMemoryMmap};
 use super::error::Violation;
 use crate::ring::DirtyLog;
 use crate::sys;
-use crate::worker::RingPlan;
+use crate::worker::{RingId, RingPlan};
 
 const MAX_SIZE: u16 = 32_768;
 
@@ -22,7 +22,7 @@ pub struct Vring {
     sized: bool,
     /// Once the addresses are set, the one under which the used ring is logged.
     log_address: Option<u64>,
-    started: bool,
+    started: Option<RingId>,
     /// What the front end last said, if anything.
     pub enabled: Option<bool>,
     error_fd: Option<Arc<File>>,
@@ -36,7 +36,7 @@ impl Default for Vring {
             state: state.expect("a valid size"),
             sized: false,
             log_address: None,
-            started: false,
+            started: None,
             enabled: None,
             error_fd: None,
         }
@@ -45,7 +45,7 @@ impl Default for Vring {
 
 impl Vring {
     pub fn is_started(&self) -> bool {
-        self.started
+        self.started.is_some()
     }
 
     pub fn set_size(&mut self, size: u32) -> Result<(), Violation> {
@@ -83,7 +83,7 @@ impl Vring {
         // A worker polls a ring when it starts, so a kick from before that says nothing.
         let _ = kick.read(&mut [0; 8]);
         self.state.set_kick(Some(kick));
-        self.started = true;
+        self.started = Some(RingId::unique());
         self.revive();
         // The last backend may have died between publishing and interrupting.
         let _ = self.state.signal_used_queue();
@@ -92,7 +92,7 @@ impl Vring {
 
     /// Returns the index at which the ring would go on.
     pub fn stop(&mut self) -> u16 {
-        self.started = false;
+        self.started = None;
         self.state.set_queue_ready(false);
         self.state.set_kick(None);
         self.state.queue_next_avail()
@@ -100,13 +100,13 @@ impl Vring {
 
     /// Gives a ring that was put out of service another chance.
     pub fn revive(&self) {
-        self.state.get_mut().get_queue_mut().set_ready(self.started);
+        self.state.get_mut().get_queue_mut().set_ready(self.is_started());
     }
 
     pub fn set_call(&mut self, call: Option<File>) -> Result<(), Violation> {
         let call = call.map(event_fd).transpose()?;
         // QEMU sends the real descriptor after the start, so interrupts may have gone astray.
-        if let Some(mut call) = call.as_ref().filter(|_| self.started) {
+        if let Some(mut call) = call.as_ref().filter(|_| self.is_started()) {
             let _ = call.write(&1_u64.to_ne_bytes());
         }
         self.state.set_call(call);
@@ -120,7 +120,8 @@ impl Vring {
 
     pub fn plan(&self, event_idx: bool, log: Option<&Arc<DirtyLog>>) -> Option<RingPlan> {
         self.state.set_queue_event_idx(event_idx);
-        self.started.then(|| RingPlan {
+        self.started.map(|id| RingPlan {
+            id,
             vring: self.state.clone(),
             error_fd: self.error_fd.clone(),
             log: log.cloned().zip(self.log_address),
@@ -128,7 +129,7 @@ impl Vring {
     }
 
     fn require_stopped(&self) -> Result<(), Violation> {
-        if self.started { Err(Violation::RingRunning) } else { Ok(()) }
+        if self.is_started() { Err(Violation::RingRunning) } else { Ok(()) }
     }
 }
 

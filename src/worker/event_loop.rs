@@ -14,7 +14,7 @@ use super::budget::Turn;
 use super::plan::{Plan, RingPlan};
 use super::poller::{Poller, Ready};
 use super::rx::{Guest, Rx};
-use super::shared::Shared;
+use super::shared::{Shared, Status};
 use super::tx::Tx;
 use crate::ring::{Access, Context, Ring};
 use crate::stats::{DropReason, QueueStats, Throttle};
@@ -29,6 +29,8 @@ pub struct EventLoop<'s> {
     tap: QueueIo,
     poller: Poller,
     rx: Rx<'s>,
+    /// What the control thread was last told.
+    status: Status,
 }
 
 impl<'s> EventLoop<'s> {
@@ -49,13 +51,18 @@ impl<'s> EventLoop<'s> {
             tap,
             poller,
             rx: Rx::new(pair, settings.rules, &shared.stats.rx),
+            status: Status::default(),
         })
     }
 
     pub fn flush(&mut self, reason: DropReason) -> io::Result<()> {
         self.rx.flush(&mut self.tap, reason)?;
-        self.shared.set_stalled(false);
+        self.report(None);
         Ok(())
+    }
+
+    pub fn evacuate(&mut self) -> io::Result<()> {
+        self.rx.evacuate(&mut self.tap)
     }
 
     /// Serves `plan` until the doorbell rings. The rings' locks are held throughout.
@@ -78,11 +85,13 @@ impl<'s> EventLoop<'s> {
         );
         let tx_ring =
             self.open(plan, plan.tx.as_ref().zip(tx_state.as_deref_mut()), Access::Read, &stats.tx);
-        let (guest, batch) = (self.rx.attach(rx_ring, plan.format), self.settings.rules.batch());
+        let rx_ring = plan.rx.as_ref().map(|ring| ring.id).zip(rx_ring);
+        let (mut guest, batch) = (self.rx.attach(plan, rx_ring), self.settings.rules.batch());
         self.serve(
-            guest,
+            guest.as_mut(),
             tx_ring.map(|ring| Tx::new(self.pair, ring, plan, batch, &stats.tx, self.warnings)),
         )?;
+        self.rx.detach(guest);
         kicks.into_iter().flatten().try_for_each(|(fd, _)| self.poller.remove(fd))
     }
 
@@ -109,12 +118,19 @@ impl<'s> EventLoop<'s> {
         Ring::open(state, context)
     }
 
-    fn serve(&mut self, mut guest: Option<Guest<'_>>, mut tx: Option<Tx<'_>>) -> io::Result<()> {
+    fn serve(
+        &mut self,
+        mut guest: Option<&mut Guest<'_>>,
+        mut tx: Option<Tx<'_>>,
+    ) -> io::Result<()> {
         let mut spin_until = None;
         loop {
             let sent = tx.as_mut().map_or(Ok(Turn::Idle), |tx| tx.poll(&mut self.tap))?;
-            let turn = self.rx.poll(&mut self.tap, guest.as_mut())?.max(sent);
-            self.shared.set_stalled(self.rx.is_stalled());
+            let turn = self.rx.poll(&mut self.tap, guest.as_deref_mut())?.max(sent);
+            self.report(guest.as_deref_mut());
+            if turn != Turn::Idle {
+                self.poller.tap_was_used();
+            }
 
             if let Some(duration) = self.settings.busy_poll {
                 let now = Instant::now();
@@ -138,10 +154,17 @@ impl<'s> EventLoop<'s> {
             }
 
             let ready = self.poller.wait(sleep)?;
-            self.note(ready, guest.as_mut(), tx.as_mut())?;
+            self.note(ready, guest.as_deref_mut(), tx.as_mut())?;
             if ready.contains(Ready::DOORBELL) {
                 return Ok(());
             }
+        }
+    }
+
+    fn report(&mut self, guest: Option<&mut Guest<'_>>) {
+        if let Some(status) = self.rx.news(&self.status, guest) {
+            self.shared.set_status(status.clone());
+            self.status = status;
         }
     }
 

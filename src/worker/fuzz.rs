@@ -11,8 +11,8 @@ use vm_memory::{Bytes, GuestAddress, GuestMemoryAtomic, GuestMemoryMmap, MmapReg
 
 use super::rx::Rx;
 use super::tx::Tx;
-use super::{Format, Plan};
-use crate::flow::{LimitMode, Rules};
+use super::{Format, Plan, RingId};
+use crate::flow::{Backlog, LimitMode, Rules};
 use crate::fuzzing::{Number, next};
 use crate::ring::{Access, Context, DirtyLog, Ring};
 use crate::stats::{PairStats, Throttle};
@@ -74,7 +74,8 @@ pub fn rings(input: &[u8]) {
     let plan = Plan { format, ..Plan::default() };
     let limit = if on(2) { LimitMode::Auto } else { LimitMode::Off };
     let batch = NonZeroU8::new(4).unwrap();
-    let rules = Rules { batch, limit, fair_queue: on(3), stall_timeout: None };
+    let backlog = if on(3) { Backlog::FairQueue } else { Backlog::Qdisc };
+    let rules = Rules { batch, limit, backlog, stall_timeout: None };
 
     let (host, tap) = UnixDatagram::pair().unwrap();
     [&host, &tap].iter().for_each(|socket| socket.set_nonblocking(true).unwrap());
@@ -97,7 +98,7 @@ pub fn rings(input: &[u8]) {
             .unwrap();
     let tx_ring = Ring::open(&mut tx_state, context(Access::Read, &stats.tx)).unwrap();
     let mut rx = Rx::new(0, rules, &stats.rx);
-    let mut guest = rx.attach(Some(rx_ring), format).unwrap();
+    let mut guest = rx.attach(&plan, Some((RingId::unique(), rx_ring))).unwrap();
     let mut tx = Tx::new(0, tx_ring, &plan, batch.get().into(), &stats.tx, &warnings);
 
     let mut written = 0;

@@ -12,7 +12,7 @@ use nix::sys::eventfd::EventFd;
 use nix::unistd::Pid;
 
 use super::event_loop::EventLoop;
-use super::shared::Shared;
+use super::shared::{Shared, Status};
 use super::{Plan, Settings};
 use crate::stats::{DropReason, PairStats, Throttle};
 
@@ -49,6 +49,7 @@ impl Drop for EndGuard<'_> {
 enum Command {
     Run(Plan),
     Flush(DropReason),
+    Evacuate,
     End,
 }
 
@@ -93,8 +94,8 @@ impl Worker {
         &self.shared.stats
     }
 
-    pub fn is_stalled(&self) -> bool {
-        self.shared.is_stalled()
+    pub fn status(&self) -> Status {
+        self.shared.status()
     }
 
     /// Fails if the thread has ended.
@@ -125,6 +126,12 @@ impl Worker {
     /// Discards the frames that wait for the guest, in the backend and in the TAP, and pauses.
     pub fn flush(&mut self, reason: DropReason) -> Result<(), Error> {
         self.send(Command::Flush(reason))?;
+        self.await_answer()
+    }
+
+    /// Reads the frames that wait in the TAP, as far as the backend has room for them, and pauses.
+    pub fn evacuate(&mut self) -> Result<(), Error> {
+        self.send(Command::Evacuate)?;
         self.await_answer()
     }
 
@@ -184,6 +191,7 @@ fn serve_commands(
         match commands.recv() {
             Ok(Command::Run(plan)) => event_loop.run(&plan)?,
             Ok(Command::Flush(reason)) => event_loop.flush(reason)?,
+            Ok(Command::Evacuate) => event_loop.evacuate()?,
             Ok(Command::End) | Err(_) => break,
         }
     }

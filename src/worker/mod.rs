@@ -16,5 +16,6 @@ mod shared;
 mod tx;
 
 pub use handle::{Error, Worker};
-pub use plan::{Format, Plan, RingPlan};
+pub use plan::{Format, Plan, RingId, RingPlan};
 pub use settings::Settings;
+pub use shared::Status;

@@ -2,6 +2,7 @@
 
 use std::fs::File;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
 
 use vhost_user_backend::VringMutex;
 use vm_memory::GuestMemoryMmap;
@@ -19,8 +20,20 @@ pub struct Format {
     pub mtu: Option<u16>,
 }
 
+/// Tells one start of a ring from every other.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct RingId(u64);
+
+impl RingId {
+    pub fn unique() -> Self {
+        static NEXT: AtomicU64 = AtomicU64::new(0);
+        Self(NEXT.fetch_add(1, Ordering::Relaxed))
+    }
+}
+
 /// A ring that has been started.
 pub struct RingPlan {
+    pub id: RingId,
     pub vring: VringMutex,
     pub error_fd: Option<Arc<File>>,
     /// During a migration, the log and the address of the used ring in it.
@@ -34,6 +47,8 @@ pub struct Plan {
     pub format: Format,
     pub rx: Option<RingPlan>,
     pub tx: Option<RingPlan>,
+    /// The RX ring is disabled, so frames from the TAP do not wait for it.
+    pub discard_rx: bool,
     /// The TX ring is started but disabled, so its frames are completed and not sent.
     pub discard_tx: bool,
 }

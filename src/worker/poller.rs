@@ -26,11 +26,15 @@ bitflags::bitflags! {
 const EDGE: Events = Events::EPOLLIN.union(Events::EPOLLET);
 /// The token of the TAP, whose events say the rest.
 const TAP: Ready = Ready::empty();
+/// How long the TAP may go unused and unwatched. See `watch_tap`.
+const BLIND_SPELL: Duration = Duration::from_millis(100);
 
 pub struct Poller {
     epoll: RawFd,
     tap: RawFd,
     tap_interest: Events,
+    /// Since when the TAP has been neither used nor watched for frames.
+    ignored_since: Option<Instant>,
     timer: TimerFd,
     armed: Option<Instant>,
 }
@@ -42,6 +46,7 @@ impl Poller {
             epoll: epoll::create(true)?,
             tap,
             tap_interest: Events::EPOLLIN,
+            ignored_since: None,
             timer,
             armed: None,
         };
@@ -60,15 +65,29 @@ impl Poller {
     }
 
     /// A TAP that is readable but not read must not wake the worker.
+    ///
+    /// Its deletion must, but the kernel announces that like a frame, as `EPOLLIN | EPOLLPRI`.
+    /// Asking for the second gets the one and not the other, though each frame then costs a trip
+    /// through the scheduler. So that is left until the worker has been idle for a while.
     pub fn watch_tap(&mut self, readable: bool, writable: bool) -> io::Result<()> {
         let mut interest = Events::empty();
         interest.set(Events::EPOLLIN, readable);
         interest.set(Events::EPOLLOUT, writable);
+        self.ignored_since = (!readable).then(|| self.ignored_since.unwrap_or_else(Instant::now));
+        match self.ignored_since.map(|since| since + BLIND_SPELL) {
+            Some(end) if Instant::now() < end => self.wake_by(end)?,
+            end => interest.set(Events::EPOLLPRI, end.is_some()),
+        }
         if interest != self.tap_interest {
             epoll::ctl(self.epoll, EPOLL_CTL_MOD, self.tap, Event::new(interest, TAP.bits()))?;
             self.tap_interest = interest;
         }
         Ok(())
+    }
+
+    /// A read or a write would have shown that the TAP is gone.
+    pub fn tap_was_used(&mut self) {
+        self.ignored_since = None;
     }
 
     /// Wakes the worker no later than `deadline`. Deadlines mostly move away, and waking too early

@@ -1,12 +1,21 @@
 //! What a worker and the control thread both see.
 
 use std::io;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex, PoisonError};
 
 use nix::sys::eventfd::{EfdFlags, EventFd};
 
+use crate::flow::Health;
 use crate::stats::PairStats;
+use crate::tap::Shedding;
+
+/// How a pair's guest is doing, and what the kernel should discard of its frames.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Status {
+    pub health: Health,
+    pub shedding: Option<Shedding>,
+}
 
 pub struct Shared {
     pub stats: PairStats,
@@ -14,7 +23,8 @@ pub struct Shared {
     pub doorbell: EventFd,
     /// Tells the control thread to look at the rest.
     news: Arc<EventFd>,
-    stalled: AtomicBool,
+    /// Locked only when it changes.
+    status: Mutex<Status>,
     ended: AtomicBool,
 }
 
@@ -24,7 +34,7 @@ impl Shared {
             stats: PairStats::default(),
             doorbell: EventFd::from_flags(EfdFlags::EFD_CLOEXEC)?,
             news,
-            stalled: AtomicBool::new(false),
+            status: Mutex::default(),
             ended: AtomicBool::new(false),
         })
     }
@@ -33,15 +43,13 @@ impl Shared {
         signal(&self.doorbell);
     }
 
-    pub fn set_stalled(&self, stalled: bool) {
-        if self.is_stalled() != stalled {
-            self.stalled.store(stalled, Ordering::Release);
-            signal(&self.news);
-        }
+    pub fn set_status(&self, status: Status) {
+        *self.status.lock().unwrap_or_else(PoisonError::into_inner) = status;
+        signal(&self.news);
     }
 
-    pub fn is_stalled(&self) -> bool {
-        self.stalled.load(Ordering::Acquire)
+    pub fn status(&self) -> Status {
+        self.status.lock().unwrap_or_else(PoisonError::into_inner).clone()
     }
 
     pub fn set_ended(&self) {

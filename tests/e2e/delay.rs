@@ -1,4 +1,4 @@
-//! The short ring, the limit on frames in flight, and the built-in fair queue.
+//! The short ring, and the limit on frames in flight.
 //!
 //! Delay is counted here in frames that are ahead of an urgent one; the benchmarks time it.
 
@@ -6,8 +6,8 @@ use std::thread;
 
 use rig::KernelFeature::Backpressure;
 use rig::features::{EVENT_IDX, MODERN};
-use rig::frame::{self, Checker};
-use rig::{Backend, Driver, Guest, Host, TAP, Wire, wait_until};
+use rig::frame::Checker;
+use rig::{Backend, Driver, Guest, Host, TAP, Wire};
 
 use crate::common::{plug, without_buffers};
 
@@ -16,9 +16,6 @@ on_both_engines!(
     the_limit_keeps_frames_in_the_qdisc[Backpressure],
     the_limit_stalls_no_driver,
     the_limit_starts_afresh_with_its_ring,
-    a_sparse_flow_passes_a_flood_in_the_fair_queue,
-    the_fair_queue_marks_what_it_need_not_drop,
-    the_fair_queue_is_out_of_the_way_while_the_guest_keeps_up,
 );
 
 once!(only_a_new_tap_with_backpressure_gets_a_short_ring[Backpressure],);
@@ -84,6 +81,9 @@ fn the_limit_keeps_frames_in_the_qdisc(host: &Host) {
 fn the_limit_stalls_no_driver(host: &Host) {
     let quiet = Driver { features: MODERN - EVENT_IDX, ..Driver::default() };
     let drivers = [
+        Driver::freebsd(),
+        Driver::windows(),
+        Driver::polling(),
         Driver { refill_at: 256, ..Driver::default() },
         Driver { refill_at: 200, polls: true, ..quiet.clone() },
         Driver { refill_at: 200, polls: true, ..Driver::default() },
@@ -117,64 +117,4 @@ fn the_limit_starts_afresh_with_its_ring(host: &Host) {
     assert!(backend.stats().sum("rx/limit") >= 200);
     guest.reset(Driver::default());
     backend.wait_until("the limit is back", |stats| stats.sum("rx/limit") == start);
-}
-
-const FAIR: &str = "--backpressure off --aqm fq-codel --txqueuelen 30000";
-
-fn a_sparse_flow_passes_a_flood_in_the_fair_queue(host: &Host) {
-    let (backend, wire, mut guest) = plug(host, FAIR, without_buffers());
-    let memory = backend.own_memory();
-    wire.send_flow(1, 0..20_000, 1000);
-    // One flow in a thousand shares the flood's queue, so there are three.
-    (2..5).for_each(|flow| wire.send_flow(flow, 0..1, 60));
-    let stats = backend.wait_until("the TAP is empty", |stats| stats.sum("rx/taken") == 20_003);
-    assert!(stats.sum("rx/drops/aqm_overflow") > 15_000 && stats.get("/tap/tx_dropped") == 0);
-    assert!(backend.own_memory() - memory < 8 << 20);
-
-    guest.rx[0].refill();
-    let (mut checker, mut flows) = (Checker::default(), Vec::new());
-    wait_until("every frame has come or is counted", || {
-        while let Some(received) = guest.rx[0].try_receive() {
-            checker.check(received.frame());
-            flows.push(frame::flow(received.frame()));
-        }
-        checker.frames + backend.stats().losses() == 20_003
-    });
-    assert!(flows[..8].iter().any(|flow| *flow != 1), "{:?}", &flows[..8]);
-}
-
-fn the_fair_queue_marks_what_it_need_not_drop(host: &Host) {
-    for (ecn, counter, other) in
-        [(2, "rx/ecn_marks", "rx/drops"), (0, "rx/drops/aqm_delay", "rx/ecn_marks")]
-    {
-        let (backend, wire, mut guest) =
-            plug(host, FAIR, Driver { ring_size: 2, refill_at: 1, ..Driver::default() });
-        let mut frame = frame::build(1, 0, 100);
-        frame[15] = ecn;
-        frame[24..26].fill(0);
-        let sum = frame::checksum(&frame[14..34]);
-        frame[24..26].copy_from_slice(&sum.to_be_bytes());
-        wire.send_all(&vec![frame; 2000]);
-        let mut marked = false;
-        wait_until("CoDel acts on the slow guest", || {
-            let received = guest.rx[0].receive().frame();
-            assert_eq!(frame::checksum(&received[14..34]), 0);
-            marked |= received[15] == 3;
-            backend.stats().sum(counter) > 0 && marked == (ecn != 0)
-        });
-        assert_eq!(backend.stats().sum(other), 0);
-    }
-}
-
-fn the_fair_queue_is_out_of_the_way_while_the_guest_keeps_up(host: &Host) {
-    let (backend, wire, mut guest) =
-        plug(host, &format!("{FAIR} --rx-limit off"), Driver { refill_at: 1, ..Driver::default() });
-    // A queue would take turns between the two flows.
-    let frames: Vec<_> = (0..200)
-        .map(|number| frame::build((number / 100).try_into().unwrap(), number, 1000))
-        .collect();
-    backend.freeze();
-    wire.send_all(&frames);
-    backend.signal(nix::sys::signal::SIGCONT);
-    assert!(frames.iter().all(|frame| guest.rx[0].receive().frame() == frame));
 }

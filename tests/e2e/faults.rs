@@ -18,10 +18,10 @@ on_both_engines!(
     only_a_guest_that_has_run_is_warned_about,
     a_shorter_pause_loses_nothing,
     buffers_left_by_a_hung_guest_do_not_end_its_stall,
-    a_frame_larger_than_all_buffers_does_not_stall_for_good,
     a_backend_killed_during_a_stall_leaves_a_working_tap,
     a_link_that_is_down_costs_only_frames,
     a_deleted_tap_ends_the_backend,
+    a_deleted_tap_is_noticed_while_intake_is_stopped,
     running_out_of_descriptors_costs_a_connection,
     sigstop_and_sigcont_lose_nothing,
 );
@@ -135,18 +135,6 @@ fn buffers_left_by_a_hung_guest_do_not_end_its_stall(host: &Host) {
     guest.exchange(&wire, 1400);
 }
 
-fn a_frame_larger_than_all_buffers_does_not_stall_for_good(host: &Host) {
-    let (backend, wire, mut guest) = plug(
-        host,
-        "--stall-timeout 50ms",
-        Driver { rx_buffers: 2, rx_layout: vec![500], ..Driver::default() },
-    );
-    wire.send_flow(1, 0..1, 1400);
-    backend.wait_until("it is discarded", |stats| stats.sum("rx/drops/stalled") == 1);
-    backend.expect_asleep();
-    guest.exchange(&wire, 900);
-}
-
 fn a_shorter_pause_loses_nothing(host: &Host) {
     let (backend, wire, mut guest) =
         plug(host, "--stall-timeout 1min --txqueuelen 1000", without_buffers());
@@ -198,6 +186,16 @@ fn a_deleted_tap_ends_the_backend(host: &Host) {
     assert_eq!(backend.wait().code(), Some(1));
     assert!(backend.log().contains("the TAP was deleted") && !backend.socket.exists());
     guest.front_end.expect_close();
+}
+
+fn a_deleted_tap_is_noticed_while_intake_is_stopped(host: &Host) {
+    let (mut backend, wire, _guest) = plug(host, "", without_buffers());
+    wire.send_flow(1, 0..100, 60);
+    backend.wait_until("intake has stopped", |stats| stats.sum("rx/stops") == 1);
+    backend.expect_asleep();
+    host.sh("ip link del tap0");
+    assert_eq!(backend.wait().code(), Some(1));
+    assert!(backend.log().contains("the TAP was deleted"));
 }
 
 fn running_out_of_descriptors_costs_a_connection(host: &Host) {

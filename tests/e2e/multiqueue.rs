@@ -2,6 +2,7 @@
 
 use rig::KernelFeature::Backpressure;
 use rig::frame::{self, Checker};
+use rig::protocol::{Request, state};
 use rig::{Driver, Guest, Host, TAP, Wire, wait_until};
 
 use crate::common::plug;
@@ -13,6 +14,8 @@ on_both_engines!(
     a_full_queue_does_not_hold_up_the_others[Backpressure],
     a_disabled_pair_counts_what_it_discards,
     a_backlog_is_counted_when_a_lower_pair_is_disabled_first[Backpressure],
+    disabling_a_middle_pair_costs_the_last_one_nothing,
+    a_disabled_first_pair_holds_no_sender,
 );
 
 fn pairs(pairs: usize) -> Driver {
@@ -111,4 +114,31 @@ fn a_disabled_pair_counts_what_it_discards(host: &Host) {
     assert_eq!(stats.sum("rx/frames") - before + stats.sum("rx/drops/queue_disabled"), 600);
     assert!(stats.sum("rx/drops/queue_disabled") >= 600 - 256);
     assert_eq!((stats.sum("tx/frames"), stats.sum("tx/drops/queue_disabled")), (0, 1));
+}
+
+fn set_enabled(guest: &Guest, pair: usize, enabled: bool) {
+    guest.front_end.set(Request::SetVringEnable, &[state(2 * pair, enabled.into())], &[]);
+    guest.front_end.sync();
+}
+
+fn disabling_a_middle_pair_costs_the_last_one_nothing(host: &Host) {
+    let (backend, wire, mut guest) = plug(host, "--queue-pairs 3", pairs(3));
+    let flows = flows(&wire, &mut guest);
+    let before = backend.stats().sum("rx/frames");
+    let sender = Wire::sender(TAP).unlimited();
+    flows[1..].iter().for_each(|flow| sender.send_flow(*flow, 0..1500, 60));
+    backend.expect_asleep();
+    set_enabled(&guest, 1, false);
+    guest.rx[2].expect(&mut Checker::default(), 1500);
+    let stats = backend.stats();
+    assert_eq!(stats.sum("rx/frames") - before + stats.losses(), 3000);
+}
+
+fn a_disabled_first_pair_holds_no_sender(host: &Host) {
+    let (backend, wire, mut guest) = plug(host, "", pairs(1));
+    set_enabled(&guest, 0, false);
+    wire.send_flow(1, 0..5000, 60);
+    backend.wait_until("all is discarded", |stats| stats.sum("rx/drops/queue_disabled") == 5000);
+    set_enabled(&guest, 0, true);
+    guest.exchange(&wire, 60);
 }

@@ -59,6 +59,9 @@ fn main() -> ExitCode {
     let duration = lab::stretched(Duration::from_secs(2));
     // One guest serves for both. It reconnects to the second backend.
     let trials = MODES.map(|(mode, options)| {
+        // A guest that is emulated twice over can count as too slow for backpressure.
+        let patience = if lab::is_emulated() { " --stall-timeout off" } else { "" };
+        let options = &format!("{options}{patience}");
         println!("==> backpressure {mode}: vhost-user-tap --socket-path ... --tap {TAP} {options}");
         let backend = Backend::start(&host, options);
         qemu_guest::address_host(&host, TAP);
@@ -69,6 +72,8 @@ fn main() -> ExitCode {
             vm
         });
         backend.wait_until("the guest is connected", |stats| stats.active_pairs() == 1);
+        // An emulated guest is slow the first time that it runs any code.
+        host.sh(&format!("ping -q -c 20 -i 0.1 -w 60 {GUEST}"));
         let ping = host.sh(&format!("ping -q -c 5 -i 0.1 -w 60 {GUEST} | tail -n 1"));
         print!("    idle: {ping}");
         traffic::favour_sparse_flows(&host, TAP);

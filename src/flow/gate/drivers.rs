@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use proptest::prelude::*;
 
-use super::limit::MAX_PATIENCE;
+use super::pace::MAX_PATIENCE;
 use super::tests::{fixed, rules};
 use super::*;
 use crate::flow::Ledger;
@@ -19,6 +19,8 @@ struct Driver {
     buffers: u16,
     /// It refills once this many are free.
     refill_at: u16,
+    /// It kicks once it has posted this many, or else only when it has emptied the ring.
+    kick_at: Option<u16>,
     buffers_per_frame: u16,
     ticks_per_frame: u32,
     /// Whether it shows through `used_event` that it has caught up.
@@ -28,10 +30,14 @@ struct Driver {
 const LINUX: Driver = Driver {
     buffers: RING,
     refill_at: 33,
+    kick_at: Some(1),
     buffers_per_frame: 1,
     ticks_per_frame: 1,
     interrupts: true,
 };
+
+const FREEBSD: Driver = Driver { refill_at: 1, kick_at: None, ..LINUX };
+const WINDOWS: Driver = Driver { refill_at: 1, kick_at: Some(RING / 4 + 1), ..LINUX };
 
 /// A backend that looks at the ring only when it is kicked or its deadline passes.
 struct Simulation {
@@ -44,8 +50,12 @@ struct Simulation {
     posted: u16,
     free: u16,
     in_ring: usize,
-    /// Buffers still to be posted before the next kick.
+    /// Buffers still to be posted before the backend wants a kick, and those since the driver last
+    /// thought of one.
     kick_in: u16,
+    unannounced: u16,
+    kicked: bool,
+    wake_ups: u32,
     deadline: Option<Instant>,
 }
 
@@ -65,6 +75,9 @@ impl Simulation {
             free: 0,
             in_ring: 0,
             kick_in: 0,
+            unannounced: 0,
+            kicked: true,
+            wake_ups: 0,
             deadline: None,
             driver,
         }
@@ -93,7 +106,8 @@ impl Simulation {
             self.gate.after_batch(batch, self.now);
         };
         self.kick_in = self.ledger.kick_point(wait.kick.unwrap()).1;
-        self.deadline = wait.deadline;
+        (self.deadline, self.kicked) = (wait.deadline, false);
+        self.wake_ups += 1;
     }
 
     fn limit(&self) -> usize {
@@ -105,7 +119,7 @@ impl Simulation {
         let mut taken = 0;
         for tick in 0..ticks {
             self.now += TICK;
-            if self.kick_in == 0 || self.deadline.is_some_and(|deadline| self.now >= deadline) {
+            if self.kicked || self.deadline.is_some_and(|deadline| self.now >= deadline) {
                 self.backend();
             }
             if tick % self.driver.ticks_per_frame == 0 && self.in_ring > 0 {
@@ -117,7 +131,11 @@ impl Simulation {
                 self.avail_index = self.avail_index.wrapping_add(self.free);
                 self.posted += self.free;
                 self.kick_in = self.kick_in.saturating_sub(self.free);
-                self.free = 0;
+                self.unannounced = self.unannounced.saturating_add(std::mem::take(&mut self.free));
+            }
+            let due = self.driver.kick_at.map_or(self.in_ring == 0, |at| self.unannounced >= at);
+            if due && std::mem::take(&mut self.unannounced) > 0 {
+                self.kicked |= self.kick_in == 0;
             }
         }
         taken
@@ -154,6 +172,33 @@ fn a_fixed_limit_holds_below_the_refill_threshold() {
 }
 
 #[test]
+fn a_driver_that_kicks_late_keeps_its_rate_with_a_short_ring() {
+    for driver in [FREEBSD, WINDOWS, Driver { refill_at: 32, interrupts: false, ..LINUX }] {
+        let mut simulation = Simulation::new(LimitMode::Auto, driver.clone());
+        simulation.run(40_000);
+        assert!(simulation.run(20_000) >= 19_900, "{driver:?}");
+        assert!(simulation.limit() < 100, "{driver:?}: {}", simulation.limit());
+    }
+}
+
+#[test]
+fn a_driver_that_kicks_in_time_costs_no_other_wake_ups() {
+    let mut simulation = Simulation::new(LimitMode::Auto, LINUX);
+    simulation.run(40_000);
+    simulation.wake_ups = 0;
+    assert!(simulation.run(33_000) / 32 > simulation.wake_ups, "{}", simulation.wake_ups);
+}
+
+#[test]
+fn a_fixed_limit_does_not_poll_a_slow_guest() {
+    let mut simulation = Simulation::new(fixed(8), Driver { ticks_per_frame: 1000, ..LINUX });
+    simulation.run(250_000);
+    simulation.wake_ups = 0;
+    assert_eq!(simulation.run(250_000), 250);
+    assert!(simulation.wake_ups < 500, "{} in 5 s", simulation.wake_ups);
+}
+
+#[test]
 fn off_fills_the_ring() {
     let mut simulation = Simulation::new(LimitMode::Off, LINUX);
     simulation.backend();
@@ -166,7 +211,7 @@ fn drivers() -> impl Strategy<Value = Driver> {
             let buffers_per_frame = per_frame.min(buffers);
             // A driver must refill by the time that its ring can take no further frame.
             let refill_at = refill_at.min(buffers - buffers % buffers_per_frame);
-            Driver { buffers, refill_at, buffers_per_frame, ticks_per_frame, interrupts }
+            Driver { buffers, refill_at, buffers_per_frame, ticks_per_frame, interrupts, ..LINUX }
         },
     )
 }

@@ -191,10 +191,11 @@ fn explore(setting: Setting) -> usize {
 
 fn settings() -> impl Iterator<Item = Setting> {
     let limits = [LimitMode::Off, LimitMode::Auto, fixed(1), fixed(2), fixed(3)];
+    let backlogs = [Backlog::Qdisc, Backlog::FairQueue];
     let drivers = [(1, 1), (2, 1), (4, 1), (2, 2), (4, 2)];
-    itertools::iproduct!([1, 2, 3], limits, [false, true], drivers, [false, true]).map(
-        |(batch, limit, fair_queue, (refill_at, buffers_per_frame), event_idx)| Setting {
-            rules: Rules { fair_queue, ..rules(batch, limit) },
+    itertools::iproduct!([1, 2, 3], limits, backlogs, drivers, [false, true]).map(
+        |(batch, limit, backlog, (refill_at, buffers_per_frame), event_idx)| Setting {
+            rules: Rules { backlog, ..rules(batch, limit) },
             refill_at,
             buffers_per_frame,
             event_idx,

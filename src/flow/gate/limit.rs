@@ -3,7 +3,7 @@
 //! It is Linux's byte queue limits, counted in frames. The limit grows when the guest ran dry while
 //! frames were held back, and otherwise follows the least slack, which should cover one wake-up of
 //! ours at the guest's rate. A driver may wait for more frames before it refills, and say nothing.
-//! So a hold in which no frame is taken runs out of patience, and that too grows the limit.
+//! So a lull in which no frame is taken runs out of patience, and that too grows the limit.
 
 use std::num::NonZeroU16;
 use std::time::{Duration, Instant};
@@ -19,10 +19,6 @@ const WINDOW: Duration = Duration::from_millis(10);
 const WINDOW_SAMPLES: u32 = 4;
 /// After growing, the limit does not shrink for this long: what starved the guest tends to recur.
 const CAUTION: Duration = Duration::from_millis(100);
-const MIN_PATIENCE: Duration = Duration::from_millis(2);
-pub const MAX_PATIENCE: Duration = Duration::from_millis(100);
-/// A fixed limit may be too small to cause a refill, so it looks this often for catching up.
-const LOOK: Duration = Duration::from_micros(100);
 
 /// The value of `--rx-limit`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -51,9 +47,6 @@ pub struct Limit {
     /// More than the guest's ring holds, so at this limit there is always room.
     ceiling: usize,
     in_ring: usize,
-    last_taken: Instant,
-    /// The usual time between two signs of progress under congestion.
-    pace: Duration,
     window: Option<Window>,
     cautious_until: Instant,
 }
@@ -72,8 +65,6 @@ impl Limit {
             floor: floor.min(ceiling),
             ceiling,
             in_ring: 0,
-            last_taken: now,
-            pace: Duration::ZERO,
             window: None,
             cautious_until: now,
         }
@@ -101,9 +92,6 @@ impl Limit {
     /// Adapts to the guest's progress. While frames are held back, `queued` is how many of them are
     /// within the limit, and lack only buffers.
     pub fn taken(&mut self, progress: Progress, queued: Option<usize>, now: Instant) {
-        if progress.taken == 0 {
-            return;
-        }
         self.in_ring = self.in_ring.saturating_sub(progress.taken);
         self.window.iter_mut().for_each(|window| window.taken += progress.taken);
         if let Some(queued) = queued {
@@ -112,27 +100,17 @@ impl Limit {
         if progress.caught_up && matches!(self.mode, LimitMode::Fixed(_)) {
             self.limit = self.floor;
         }
-        self.last_taken = now;
     }
 
-    /// How long a hold may see no progress.
-    pub fn patience(&self) -> Duration {
-        (4 * self.pace).clamp(MIN_PATIENCE, MAX_PATIENCE)
+    /// Whether the guest has taken every frame that it was given.
+    pub fn ran_dry(&self) -> bool {
+        self.in_ring == 0
     }
 
     /// Grows from what is in flight, so that at least one more frame passes.
     pub fn give_way(&mut self, now: Instant) {
         self.limit = self.limit.max(self.in_ring);
         self.grow(now);
-    }
-
-    /// In a hold without progress `since` then, when to look again even if the guest does not kick.
-    pub fn next_look(&self, since: Instant, now: Instant) -> Instant {
-        let patience = since + self.patience();
-        match self.mode {
-            LimitMode::Fixed(_) => patience.min(now + LOOK),
-            LimitMode::Auto | LimitMode::Off => patience,
-        }
     }
 
     fn grow(&mut self, now: Instant) {
@@ -142,8 +120,6 @@ impl Limit {
     }
 
     fn adapt(&mut self, slack: usize, now: Instant) {
-        let gap = now.saturating_duration_since(self.last_taken);
-        self.pace = (3 * self.pace + gap.min(MAX_PATIENCE)) / 4;
         if slack == 0 && self.mode == LimitMode::Auto {
             return self.grow(now);
         }

@@ -9,13 +9,17 @@
 //!
 //! Delivery closes at the [limit](limit) on frames in flight, or when the guest is out of buffers.
 //! Intake then stops once the waiting frames have no more room, which leaves the rest in the TAP,
-//! where the kernel's backpressure sees them. [`Gate::wake`] opens both again. The [watch](watch)
-//! decides when frames have waited too long.
+//! where the kernel's backpressure sees them. [`Gate::wake`] opens both again.
+//!
+//! No wait is left to the guest's good will alone. [`pace`] ends one for a driver that does not
+//! kick, [`misfit`] one for buffers that never come, and [`watch`] one that harms the senders.
 //!
 //! The gate knows frames and time, and does no I/O. One thread drives it, so it has no barrier.
 //! What races with its sleep is the guest, and the second look for that is `Signals::request_kick`.
 
 mod limit;
+mod misfit;
+mod pace;
 mod terms;
 mod watch;
 
@@ -23,9 +27,13 @@ use std::time::Instant;
 
 use limit::Limit;
 pub use limit::LimitMode;
-pub use terms::{Batch, Grant, Kick, Progress, Rules, Shortage, Surplus, Wait};
+use misfit::Misfits;
+use pace::{Lull, Pace};
+pub use terms::{Backlog, Batch, Grant, Kick, Progress, Rules, Shortage, Surplus, Wait};
 pub use watch::Health;
 use watch::Watch;
+
+use crate::stats::DropReason;
 
 /// The valve between the TAP and the waiting frames.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -42,13 +50,13 @@ enum Intake {
 enum Delivery {
     /// The guest's ring has not been started, or is out of service.
     NoRing,
+    /// The front end wants no frames on this pair.
+    Disabled,
     Open,
-    /// The guest has as many frames as it may, and has taken none since then.
-    AtLimit {
-        since: Instant,
-    },
-    /// The first waiting frame does not fit the guest's buffers.
-    OutOfBuffers(Shortage),
+    /// The guest has as many frames as it may.
+    AtLimit(Lull),
+    /// The first waiting frame does not fit the guest's buffers, and none has come since then.
+    OutOfBuffers(Shortage, Instant),
 }
 
 /// The gate of one queue pair. It outlives the pair's rings.
@@ -60,11 +68,15 @@ pub struct Gate {
     waiting: usize,
     bulk: bool,
     limit: Limit,
-    watch: Watch,
+    pace: Pace,
+    misfits: Misfits,
+    /// Without one, frames wait for ever.
+    watch: Option<Watch>,
 }
 
 impl Gate {
     pub fn new(rules: Rules, now: Instant) -> Self {
+        let holds_senders = rules.backlog == Backlog::Qdisc;
         Self {
             rules,
             intake: Intake::Dry,
@@ -72,23 +84,26 @@ impl Gate {
             waiting: 0,
             bulk: false,
             limit: Limit::new(LimitMode::Off, 0, now),
-            watch: Watch::new(rules.stall_timeout),
+            pace: Pace::new(false, now),
+            misfits: Misfits::default(),
+            watch: rules.stall_timeout.map(|timeout| Watch::new(timeout, holds_senders, now)),
         }
     }
 
     /// What the next batch may do, or else what to wait for.
     pub fn grant(&mut self, now: Instant) -> Result<Grant, Wait> {
-        self.watch.judge(now);
-        self.stop(now);
+        let skip_misfits = self.give_up_misfit(now);
+        self.stop_delivery(now);
+        let held = self.holds_frames();
+        self.watch.iter_mut().for_each(|watch| watch.judge(held, now));
+        self.stop_intake(now);
+
         let (batch, surplus) = (self.rules.batch(), self.surplus());
-        let intake = if self.intake == Intake::Open { self.intake_room().min(batch) } else { 0 };
-        let delivery = match self.delivery {
-            Delivery::Open if surplus != Surplus::Discard => self.limit.room().min(batch),
-            _ => 0,
-        };
-        let moves_waiting = self.waiting > 0 && (delivery > 0 || surplus == Surplus::Discard);
-        if intake > 0 || moves_waiting {
-            Ok(Grant { intake, delivery, surplus })
+        let intake = if self.intake == Intake::Open { self.intake_room(now).min(batch) } else { 0 };
+        let delivery = self.delivery_room().min(batch);
+        let flows = self.delivery == Delivery::Open || matches!(surplus, Surplus::Discard(_));
+        if intake > 0 || (self.waiting > 0 && flows) {
+            Ok(Grant { intake, delivery, skip_misfits, surplus })
         } else {
             Err(self.wait(now))
         }
@@ -101,100 +116,155 @@ impl Gate {
         if batch.drained {
             self.intake = Intake::Dry;
         }
-        if let Some(shortage) = batch.shortage {
-            self.delivery = Delivery::OutOfBuffers(shortage);
+        self.delivery = match (self.delivery, batch.shortage) {
+            (Delivery::OutOfBuffers(_, since), Some(shortage)) if batch.delivered == 0 => {
+                Delivery::OutOfBuffers(shortage, since)
+            }
+            (_, Some(shortage)) => Delivery::OutOfBuffers(shortage, now),
+            (Delivery::OutOfBuffers(..), None) if self.waiting == 0 => Delivery::Open,
+            (unchanged, None) => unchanged,
+        };
+        if let Some(watch) = &mut self.watch {
+            watch.note(self.waiting > 0, batch.delivered, batch.bytes, now);
         }
-        self.watch.note(self.waiting > 0, batch.delivered, now);
-        self.wake();
+        self.wake(now);
     }
 
     /// Takes what the guest has done since the last look, and runs the queue-wake logic.
     pub fn after_progress(&mut self, progress: Progress, now: Instant) {
-        let queued = match self.delivery {
-            Delivery::AtLimit { .. } => Some(0),
-            Delivery::OutOfBuffers(_) => Some(self.waiting.min(self.limit.room())),
-            Delivery::NoRing | Delivery::Open => None,
-        };
-        self.limit.taken(progress, queued, now);
-        match &mut self.delivery {
-            Delivery::AtLimit { since } if progress.taken > 0 => *since = now,
-            Delivery::AtLimit { since } if now >= *since + self.limit.patience() => {
-                self.limit.give_way(now);
-                self.delivery = Delivery::Open;
+        self.misfits.observe(progress);
+        if progress.refilled {
+            self.watch.iter_mut().for_each(|watch| watch.saw_life(now));
+        }
+        if progress.taken > 0 {
+            let queued = match self.delivery {
+                Delivery::AtLimit(_) => Some(0),
+                Delivery::OutOfBuffers(..) => Some(self.waiting.min(self.limit.room())),
+                Delivery::NoRing | Delivery::Disabled | Delivery::Open => None,
+            };
+            self.limit.taken(progress, queued, now);
+            self.pace.taken(progress.taken, queued.is_some(), now);
+        }
+        self.delivery = match self.delivery {
+            Delivery::AtLimit(lull) if progress.taken > 0 => {
+                self.pace.end(lull, self.limit.ran_dry(), now);
+                Delivery::AtLimit(self.pace.begin(self.limit.awaited(), now))
             }
-            Delivery::OutOfBuffers(_) if progress.refilled => self.delivery = Delivery::Open,
-            _ => {}
-        }
-        // A guest that has posted all that it has only met a frame that is larger than all of it.
-        let outsized =
-            self.delivery == Delivery::OutOfBuffers(Shortage::TooFew) && progress.replenished;
-        if self.health() == Health::Stalled && self.waiting == 0 && outsized {
-            self.delivery = Delivery::Open;
-            self.watch.saw_life();
-        } else if progress.refilled {
-            self.watch.saw_life();
-        }
-        self.wake();
-    }
-
-    /// Closes each valve that has frames in front of it and no room behind it.
-    fn stop(&mut self, now: Instant) {
-        let wanted = self.waiting > 0 || self.intake != Intake::Dry;
-        if self.delivery == Delivery::Open && wanted && self.limit.room() == 0 {
-            self.delivery = Delivery::AtLimit { since: now };
-        }
-        if self.intake == Intake::Open && self.intake_room() == 0 {
-            self.intake = Intake::Stopped;
-        } else if self.intake == Intake::Stopped && self.surplus() != Surplus::Hold {
-            self.intake = Intake::Open;
-        }
+            Delivery::AtLimit(lull) => match self.pace.prolong(lull, now) {
+                Some(lull) => Delivery::AtLimit(lull),
+                None => {
+                    self.limit.give_way(now);
+                    Delivery::Open
+                }
+            },
+            Delivery::OutOfBuffers(..) if progress.refilled => Delivery::Open,
+            unchanged => unchanged,
+        };
+        self.wake(now);
     }
 
     /// The queue-wake logic. As in the kernel, a valve does not open for the first free place, so
     /// that batches stay batches: intake waits for half of its places, and delivery for a quarter.
-    fn wake(&mut self) {
-        if matches!(self.delivery, Delivery::AtLimit { .. }) && self.limit.awaited() == 0 {
+    fn wake(&mut self, now: Instant) {
+        if matches!(self.delivery, Delivery::AtLimit(_)) && self.limit.awaited() == 0 {
             self.delivery = Delivery::Open;
         }
         let half_free = self.waiting <= self.rules.batch() / 2;
-        if self.intake == Intake::Stopped && half_free && self.intake_room() > 0 {
+        if self.intake == Intake::Stopped && half_free && self.intake_room(now) > 0 {
             self.intake = Intake::Open;
         }
     }
 
+    /// A valve closes when it has frames in front of it and no room behind it.
+    fn stop_delivery(&mut self, now: Instant) {
+        let wanted = self.waiting > 0 || self.intake != Intake::Dry;
+        if self.delivery == Delivery::Open && wanted && self.limit.room() == 0 {
+            self.delivery = Delivery::AtLimit(self.pace.begin(self.limit.awaited(), now));
+        }
+    }
+
+    fn stop_intake(&mut self, now: Instant) {
+        let urgent = self.surplus() != Surplus::Hold || self.suspects_misfit(now);
+        self.intake = match (self.intake, self.intake_room(now)) {
+            (Intake::Open, 0) => Intake::Stopped,
+            (Intake::Stopped, 1..) if urgent => Intake::Open,
+            (unchanged, _) => unchanged,
+        };
+    }
+
+    /// Opens delivery if its first frame has waited in vain, and returns whether it did.
+    fn give_up_misfit(&mut self, now: Instant) -> bool {
+        let Delivery::OutOfBuffers(shortage, since) = self.delivery else { return false };
+        let given_up = self.misfits.give_up(shortage, now - since);
+        if given_up {
+            self.delivery = Delivery::Open;
+        }
+        given_up
+    }
+
+    /// Whether to read on, in search of a frame that fits.
+    fn suspects_misfit(&self, now: Instant) -> bool {
+        matches!(self.delivery,
+            Delivery::OutOfBuffers(Shortage::TooFew, since) if self.misfits.is_suspect(now - since))
+    }
+
+    fn holds_frames(&self) -> bool {
+        let closed = !matches!(self.delivery, Delivery::Open | Delivery::Disabled);
+        closed && (self.waiting > 0 || self.intake != Intake::Dry)
+    }
+
     /// How many more frames may wait. Those that are held count as in flight.
-    fn intake_room(&self) -> usize {
+    fn intake_room(&self, now: Instant) -> usize {
         let places = match self.delivery {
             _ if self.surplus() != Surplus::Hold => return usize::MAX,
+            _ if self.suspects_misfit(now) => self.rules.batch(),
             // A large frame costs a second copy if it has to wait, and one is enough to go on with.
             _ if self.bulk && self.waiting > 0 => 0,
-            Delivery::AtLimit { .. } => 0,
-            Delivery::NoRing => self.rules.batch(),
-            Delivery::Open | Delivery::OutOfBuffers(_) => self.rules.batch().min(self.limit.room()),
+            Delivery::AtLimit(_) => 0,
+            Delivery::NoRing | Delivery::Disabled => self.rules.batch(),
+            Delivery::Open | Delivery::OutOfBuffers(..) => {
+                self.rules.batch().min(self.limit.room())
+            }
         };
         places.saturating_sub(self.waiting)
     }
 
+    fn delivery_room(&self) -> usize {
+        match self.delivery {
+            Delivery::NoRing | Delivery::Disabled => 0,
+            // It may be waiting for more frames before it refills, so it gets any that fits.
+            _ if self.health() == Health::Stalled => usize::MAX,
+            Delivery::Open => self.limit.room(),
+            // Trying it again shows whether it is in the way of the new frames.
+            Delivery::OutOfBuffers(Shortage::TooFew, _) => 1,
+            Delivery::AtLimit(_) | Delivery::OutOfBuffers(..) => 0,
+        }
+    }
+
     fn surplus(&self) -> Surplus {
-        match self.watch.health() {
-            Health::Stalled => Surplus::Discard,
-            Health::Well if self.rules.fair_queue => Surplus::Queue,
-            Health::Well => Surplus::Hold,
+        match self.health() {
+            _ if self.delivery == Delivery::Disabled => Surplus::Discard(DropReason::QueueDisabled),
+            Health::Stalled => Surplus::Discard(DropReason::Stalled),
+            Health::Well if self.rules.backlog != Backlog::FairQueue => Surplus::Hold,
+            Health::Well | Health::Slow => Surplus::Queue,
         }
     }
 
     fn wait(&self, now: Instant) -> Wait {
         let (kick, look) = match self.delivery {
-            Delivery::NoRing => (None, None),
-            _ if self.watch.health() == Health::Stalled => (Some(Kick::NextBuffer), None),
-            Delivery::OutOfBuffers(_) => (Some(Kick::NextBuffer), None),
-            Delivery::AtLimit { since } => {
-                (Some(Kick::Taken(self.limit.awaited())), Some(self.limit.next_look(since, now)))
-            }
+            Delivery::NoRing | Delivery::Disabled => (None, None),
+            _ if self.health() == Health::Stalled => (Some(Kick::NextBuffer), None),
             Delivery::Open => (None, None),
+            Delivery::AtLimit(lull) => {
+                (Some(Kick::Taken(self.limit.awaited())), Some(self.pace.next_look(lull)))
+            }
+            Delivery::OutOfBuffers(Shortage::NoBuffer, _) => (Some(Kick::NextBuffer), None),
+            Delivery::OutOfBuffers(_, since) => {
+                (Some(Kick::NextBuffer), self.misfits.next_look(since, now))
+            }
         };
-        let deadline = look.into_iter().chain(self.watch.deadline()).min();
-        Wait { tap: self.is_dry(), kick, deadline }
+        let verdict = self.watch.as_ref().and_then(Watch::deadline);
+        Wait { tap: self.is_dry(), kick, deadline: look.into_iter().chain(verdict).min() }
     }
 
     pub fn tap_became_readable(&mut self) {
@@ -205,15 +275,23 @@ impl Gate {
 
     /// The guest has a new ring, with `size` entries.
     pub fn ring_started(&mut self, size: usize, now: Instant) {
-        self.limit = Limit::new(self.rules.limit, size, now);
-        self.delivery = Delivery::Open;
-        self.wake();
+        self.change_ring(Delivery::Open, Limit::new(self.rules.limit, size, now), now);
     }
 
+    /// Frames wait for the next ring.
     pub fn ring_stopped(&mut self, now: Instant) {
-        self.limit = Limit::new(LimitMode::Off, 0, now);
-        self.delivery = Delivery::NoRing;
-        self.wake();
+        self.change_ring(Delivery::NoRing, Limit::new(LimitMode::Off, 0, now), now);
+    }
+
+    /// Frames are discarded until the next ring.
+    pub fn ring_disabled(&mut self, now: Instant) {
+        self.change_ring(Delivery::Disabled, Limit::new(LimitMode::Off, 0, now), now);
+    }
+
+    fn change_ring(&mut self, delivery: Delivery, limit: Limit, now: Instant) {
+        (self.delivery, self.limit, self.misfits) = (delivery, limit, Misfits::default());
+        self.pace = Pace::new(matches!(self.rules.limit, LimitMode::Fixed(_)), now);
+        self.wake(now);
     }
 
     /// Whether news from the TAP is of any use.
@@ -226,7 +304,7 @@ impl Gate {
     }
 
     pub fn health(&self) -> Health {
-        self.watch.health()
+        self.watch.as_ref().map_or(Health::Well, Watch::health)
     }
 
     /// The limit on frames in flight, if there is one.

@@ -4,6 +4,7 @@ use std::num::NonZeroU8;
 use std::time::{Duration, Instant};
 
 use super::LimitMode;
+use crate::stats::DropReason;
 
 /// The settings of a gate.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -11,8 +12,7 @@ pub struct Rules {
     /// The most frames in a batch, and the most that are held.
     pub batch: NonZeroU8,
     pub limit: LimitMode,
-    /// Whether the backlog belongs in the fair queue, and not in the kernel.
-    pub fair_queue: bool,
+    pub backlog: Backlog,
     pub stall_timeout: Option<Duration>,
 }
 
@@ -22,6 +22,16 @@ impl Rules {
     }
 }
 
+/// Where the frames belong that the guest cannot take yet.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Backlog {
+    /// In the qdisc, by the kernel's backpressure. There they hold their senders.
+    Qdisc,
+    /// In the TAP's ring, which drops when it is full.
+    TapRing,
+    FairQueue,
+}
+
 /// What one batch may do.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Grant {
@@ -29,6 +39,8 @@ pub struct Grant {
     pub intake: usize,
     /// The most frames to give to the guest.
     pub delivery: usize,
+    /// Frames that are too long for the guest's buffers are given up, until one fits.
+    pub skip_misfits: bool,
     pub surplus: Surplus,
 }
 
@@ -39,7 +51,7 @@ pub enum Surplus {
     Hold,
     /// They go to the fair queue, which may drop them.
     Queue,
-    Discard,
+    Discard(DropReason),
 }
 
 /// What the worker sleeps on when nothing is granted. The first of these to come ends the sleep.
@@ -66,8 +78,9 @@ pub struct Batch {
     pub drained: bool,
     /// Its frames are large at present.
     pub bulk: bool,
-    /// The frames given to the guest.
+    /// The frames given to the guest, and their bytes.
     pub delivered: usize,
+    pub bytes: usize,
     /// The next one did not fit the guest's buffers.
     pub shortage: Option<Shortage>,
     /// The frames that wait now.
@@ -80,6 +93,8 @@ pub enum Shortage {
     NoBuffer,
     /// A shorter frame might have fitted.
     TooFew,
+    /// A frame that waits behind it would have fitted.
+    InTheWay,
 }
 
 /// What the guest has done since the last look.

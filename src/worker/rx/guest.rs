@@ -2,7 +2,7 @@
 
 use vm_memory::VolatileSlice;
 
-use crate::flow::{Kick, Ledger, Progress, Shortage};
+use crate::flow::{Kick, Ledger, Progress};
 use crate::ring::{MAX_DESCRIPTORS, Ring};
 use crate::stats::{DropReason, RxStats};
 use crate::tap::{HEADER_LEN, Header, MAX_FRAME, Offloads};
@@ -25,7 +25,7 @@ pub enum Offer {
     /// It was delivered, or dropped and counted because the guest can never take it.
     Gone,
     /// It is unchanged, and has to wait for buffers.
-    NoRoom(Shortage),
+    NoRoom,
 }
 
 pub struct Guest<'a> {
@@ -61,6 +61,20 @@ impl<'a> Guest<'a> {
         self.ring.request_kick(seen, count)
     }
 
+    /// The longest frame that the guest's buffers hold now.
+    pub(super) fn room(&mut self) -> usize {
+        if !matches!(self.fit(self.format.header_len + MAX_FRAME), Fit::NotYet) {
+            return MAX_FRAME;
+        }
+        let bytes: usize = self.ring.chains().iter().map(|chain| chain.len).sum();
+        bytes.saturating_sub(self.format.header_len)
+    }
+
+    /// Lets go of the ring. The ledger still holds when the same ring is opened again.
+    pub(super) fn into_ledger(self) -> Ledger {
+        self.ledger
+    }
+
     /// Takes a chain for each of the next `frames` in one go.
     pub(super) fn prefetch(&mut self, frames: usize) {
         if let Some(missing @ 1..) = frames.checked_sub(self.ring.chains().len()) {
@@ -77,10 +91,7 @@ impl<'a> Guest<'a> {
                 self.ring.fill(self.guest_view(frame, header, count));
                 self.complete(len, count);
             }
-            Fit::NotYet if self.ring.chains().is_empty() => {
-                return Offer::NoRoom(Shortage::NoBuffer);
-            }
-            Fit::NotYet => return Offer::NoRoom(Shortage::TooFew),
+            Fit::NotYet => return Offer::NoRoom,
             Fit::Never => self.stats.queue.dropped(DropReason::TooBig, 1),
         }
         Offer::Gone

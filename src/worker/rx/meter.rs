@@ -37,6 +37,7 @@ impl<'s> Meter<'s> {
         if std::mem::replace(&mut self.health, gate.health()) != self.health {
             match self.health {
                 Health::Well => {}
+                Health::Slow => self.stats.slow_spells.add(1),
                 Health::Stalled => self.stats.stalls.add(1),
             }
         }

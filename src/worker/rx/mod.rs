@@ -20,14 +20,15 @@ use meter::Meter;
 use source::Source;
 use waiting::Waiting;
 
-use super::Format;
 use super::budget::{Turn, Work};
+use super::plan::{Plan, RingId};
+use super::shared::Status;
 use crate::flow::{Batch, Gate, Health, Ledger, Rules, Wait};
 use crate::ring::Ring;
 use crate::stats::{DropReason, RxStats};
-use crate::tap::QueueIo;
+use crate::tap::{QueueIo, Shedding};
 
-/// The most frames that one flush discards, in case they keep coming.
+/// The most frames that one flush or evacuation reads, in case they keep coming.
 const MAX_FLUSH: usize = 1 << 20;
 
 /// The receive path of one pair. It outlives the guest's rings.
@@ -40,6 +41,9 @@ pub struct Rx<'s> {
     stats: &'s RxStats,
     /// What the last turn ended on.
     wait: Wait,
+    /// The ring that the gate knows, and between two plans its ledger.
+    ring: Option<RingId>,
+    ledger: Option<Ledger>,
 }
 
 impl<'s> Rx<'s> {
@@ -52,6 +56,8 @@ impl<'s> Rx<'s> {
             meter: Meter::new(pair, stats),
             stats,
             wait: Wait::default(),
+            ring: None,
+            ledger: None,
         }
     }
 
@@ -64,6 +70,7 @@ impl<'s> Rx<'s> {
         let mut total = Work::default();
         while !total.exhausts_budget() {
             let now = Instant::now();
+            self.waiting.tend(now);
             if let Some(guest) = &mut guest {
                 self.gate.after_progress(guest.progress(), now);
             }
@@ -82,6 +89,7 @@ impl<'s> Rx<'s> {
                 drained: intake.drained,
                 bulk: self.source.is_bulk(),
                 delivered: delivery.frames,
+                bytes: delivery.bytes,
                 shortage: offered.shortage,
                 waiting: self.waiting.len(),
             };
@@ -94,7 +102,8 @@ impl<'s> Rx<'s> {
     }
 
     fn rest(&mut self, wait: Wait, total: Work) -> Turn {
-        self.wait = wait;
+        let deadline = wait.deadline.into_iter().chain(self.waiting.deadline()).min();
+        self.wait = Wait { deadline, ..wait };
         total.into()
     }
 
@@ -107,19 +116,45 @@ impl<'s> Rx<'s> {
         self.gate.tap_became_readable();
     }
 
-    /// Takes the ring of a new plan, if that has one.
-    pub fn attach<'a>(&mut self, ring: Option<Ring<'a>>, format: Format) -> Option<Guest<'a>>
+    /// Takes the RX ring of a new plan, if that has one. What the gate has learnt about a ring
+    /// outlives a change of memory or of descriptors.
+    pub fn attach<'a>(&mut self, plan: &Plan, ring: Option<(RingId, Ring<'a>)>) -> Option<Guest<'a>>
     where
         's: 'a,
     {
-        let now = Instant::now();
-        let Some(ring) = ring else {
-            self.gate.ring_stopped(now);
+        let (now, id) = (Instant::now(), ring.as_ref().map(|(id, _)| *id));
+        let same = std::mem::replace(&mut self.ring, id) == id;
+        let kept = self.ledger.take().filter(|_| same);
+        let Some((_, ring)) = ring else {
+            if plan.discard_rx {
+                self.gate.ring_disabled(now)
+            } else {
+                self.gate.ring_stopped(now)
+            }
             return None;
         };
-        self.gate.ring_started(ring.size().into(), now);
-        let ledger = Ledger::new(ring.size(), ring.taken_index());
-        Some(Guest::new(ring, format, ledger, self.stats))
+        let ledger = kept.unwrap_or_else(|| {
+            self.gate.ring_started(ring.size().into(), now);
+            Ledger::new(ring.size(), ring.taken_index())
+        });
+        Some(Guest::new(ring, plan.format, ledger, self.stats))
+    }
+
+    /// Lets go of the ring at the end of a plan.
+    pub fn detach(&mut self, guest: Option<Guest<'_>>) {
+        self.ledger = guest.map(Guest::into_ledger);
+    }
+
+    /// Reads the TAP until it is empty, or until a further frame might be dropped.
+    pub fn evacuate(&mut self, tap: &mut QueueIo) -> io::Result<()> {
+        let (now, mut drained, mut reads) = (Instant::now(), false, 0..MAX_FLUSH);
+        while !drained && self.waiting.has_room(self.rules.batch()) && reads.next().is_some() {
+            self.waiting.enqueue(now);
+            drained = self.source.stage(tap, self.rules.batch(), self.waiting.slots())?.drained;
+        }
+        self.gate.after_batch(Batch { waiting: self.waiting.len(), ..Batch::default() }, now);
+        self.meter.record(&self.gate, self.waiting.len(), now);
+        Ok(())
     }
 
     /// Discards all frames, those in the TAP too, and starts afresh.
@@ -131,12 +166,24 @@ impl<'s> Rx<'s> {
             self.waiting.discard(reason);
             frames += if intake.drained { MAX_FLUSH } else { intake.work.frames };
         }
-        self.gate = Gate::new(self.rules, Instant::now());
+        (self.gate, self.ledger) = (Gate::new(self.rules, Instant::now()), None);
         self.meter.record(&self.gate, 0, Instant::now());
         Ok(())
     }
 
-    pub fn is_stalled(&self) -> bool {
-        self.gate.health() == Health::Stalled
+    /// How the guest is doing, and what the kernel should therefore discard, if that is no longer
+    /// what is `known`.
+    pub fn news(&self, known: &Status, guest: Option<&mut Guest<'_>>) -> Option<Status> {
+        let (health, floods) = (self.gate.health(), self.waiting.thinning());
+        let shedding = match (health, &known.shedding) {
+            (Health::Stalled, _) => Some(Shedding::LongerThan(guest.map_or(0, Guest::room))),
+            _ if floods.is_empty() => None,
+            (_, Some(same)) if health == known.health && same.floods() == floods => return None,
+            _ => Some(Shedding::Floods(floods.into())),
+        };
+        Some(Status { health, shedding }).filter(|status| status != known)
     }
 }
+
+#[cfg(test)]
+mod tests;

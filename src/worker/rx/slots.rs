@@ -35,6 +35,10 @@ impl Slots {
         self.frames.len()
     }
 
+    pub fn lens(&self) -> impl Iterator<Item = usize> {
+        self.frames.iter().map(|(_, len)| *len)
+    }
+
     /// Tries `count` reads, or one for each free slot if those are fewer, and returns their outcomes.
     pub fn fill<'io>(&mut self, tap: &'io mut QueueIo, count: usize) -> io::Result<&'io [Outcome]> {
         let bytes = VolatileSlice::from(&mut self.bytes[..]);

@@ -4,76 +4,12 @@ use std::net::Shutdown;
 use std::os::fd::AsFd;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
-use std::time::Duration;
 
 use crate::backend::Ledger;
-use crate::features::{INDIRECT_DESC, MODERN, MRG_RXBUF, PROTOCOL_FEATURES, VERSION_1};
+use crate::features::PROTOCOL_FEATURES;
 use crate::frame::{self, Checker};
 use crate::protocol::{FrontEnd, Request, state};
-use crate::{Backend, Memory, Queue, Rx, Tx, Wire};
-
-/// How the driver behaves.
-#[derive(Clone, Debug)]
-pub struct Driver {
-    /// The features that it accepts. With `INDIRECT_DESC`, all its chains are indirect.
-    pub features: u64,
-    /// The protocol features that it accepts, of those offered.
-    pub protocol: u64,
-    /// Its queue pairs.
-    pub pairs: usize,
-    /// The entries of each ring.
-    pub ring_size: u16,
-    /// The lengths of the descriptors of each RX buffer.
-    pub rx_layout: Vec<u32>,
-    /// The most RX buffers that it has.
-    pub rx_buffers: u16,
-    /// It refills once this many RX buffers are free.
-    pub refill_at: u16,
-    /// Whether it posts RX buffers when it starts, or only when told to.
-    pub prefilled: bool,
-    /// The offsets at which it cuts a TX frame, header included, into descriptors.
-    pub tx_cuts: Vec<u32>,
-    /// The longest frame that it sends.
-    pub tx_len: usize,
-    /// Whether it spins rather than waits for interrupts.
-    pub polls: bool,
-    /// How much of each frame, header included, it copies out.
-    pub copied: usize,
-}
-
-impl Default for Driver {
-    /// Much like Linux's.
-    fn default() -> Self {
-        Self {
-            features: MODERN,
-            protocol: u64::MAX,
-            pairs: 1,
-            ring_size: 256,
-            rx_layout: vec![1536],
-            rx_buffers: u16::MAX,
-            refill_at: 33,
-            prefilled: true,
-            tx_cuts: Vec::new(),
-            tx_len: 2048,
-            polls: false,
-            copied: usize::MAX,
-        }
-    }
-}
-
-impl Driver {
-    pub(crate) fn header_len(&self) -> usize {
-        if self.features & (VERSION_1 | MRG_RXBUF) == 0 { 10 } else { 12 }
-    }
-
-    pub(crate) fn is_indirect(&self) -> bool {
-        self.features & INDIRECT_DESC != 0
-    }
-
-    pub(crate) fn wait(&self, queue: &Queue, timeout: Duration) -> bool {
-        if self.polls { queue.spin(timeout) } else { queue.sleep(timeout) }
-    }
-}
+use crate::{Backend, Driver, Memory, Queue, Rx, Tx, Wire};
 
 /// When it is dropped, it disconnects and reports what it saw to its backend's final check.
 #[allow(missing_docs)]

@@ -6,6 +6,7 @@
 
 mod backend;
 mod card;
+mod driver;
 pub mod features;
 pub mod frame;
 mod guest;
@@ -13,6 +14,7 @@ mod host;
 mod kernel;
 pub mod lab;
 mod memory;
+mod neighbours;
 mod nic;
 mod process;
 pub mod protocol;
@@ -24,10 +26,12 @@ mod wire;
 
 pub use backend::Backend;
 pub use card::{Card, VhostNet, VhostUser};
-pub use guest::{Driver, Guest};
+pub use driver::{Driver, Kicks};
+pub use guest::Guest;
 pub use host::{Drops, Host, QdiscCounts, TAP, artefact};
 pub use kernel::{KernelFeature, kernel_release};
 pub use memory::Memory;
+pub use neighbours::{Ailment, Neighbours};
 pub use nic::{Received, Rx, Tx};
 pub use process::Process;
 pub use queue::{Descriptor, Queue};

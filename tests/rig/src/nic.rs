@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use crate::features::{EVENT_IDX, MRG_RXBUF};
 use crate::frame::Checker;
-use crate::{Descriptor, Driver, Memory, PATIENCE, Queue};
+use crate::{Descriptor, Driver, Kicks, Memory, PATIENCE, Queue};
 
 /// Equal buffers that are used in turn, so the device must complete them in order.
 struct Slots {
@@ -129,6 +129,11 @@ impl Rx {
 
     /// Posts all free buffers.
     pub fn refill(&mut self) {
+        self.offer_free_buffers();
+        self.queue.publish();
+    }
+
+    fn offer_free_buffers(&mut self) {
         for _ in 0..self.slots.free() {
             self.slots.offer(
                 &mut self.queue,
@@ -136,14 +141,18 @@ impl Rx {
                 Descriptor::WRITE,
             );
         }
-        self.queue.publish();
     }
 
     /// The next frame, if one is there.
     pub fn try_receive(&mut self) -> Option<&Received> {
         self.take()?;
         if self.slots.free() >= self.driver.refill_at.min(self.slots.count).into() {
-            self.refill();
+            self.offer_free_buffers();
+            let Kicks { after, when_empty } = self.driver.kicks;
+            match self.queue.unannounced() >= after || (when_empty && self.queue.is_empty()) {
+                true => self.queue.publish(),
+                false => self.queue.expose(),
+            }
         }
         Some(&self.last)
     }

@@ -51,6 +51,8 @@ pub struct Queue {
     event_idx: bool,
     offered: u16,
     published: u16,
+    /// The available index when it last thought of a kick.
+    announced: u16,
     reaped: u16,
     /// The used index as it was last read.
     seen: u16,
@@ -75,6 +77,7 @@ impl Queue {
             event_idx,
             offered: 0,
             published: 0,
+            announced: 0,
             reaped: 0,
             seen: 0,
         };
@@ -120,10 +123,26 @@ impl Queue {
         self.offered = self.offered.wrapping_add(1);
     }
 
+    /// Moves the available index, without a kick.
+    pub fn expose(&mut self) {
+        self.published = self.offered;
+        self.memory.word(self.avail + 2).store(self.published, Release);
+    }
+
+    /// The chains that have been offered since the last `publish`.
+    pub fn unannounced(&self) -> u16 {
+        self.offered.wrapping_sub(self.announced)
+    }
+
+    /// Whether every used entry has been reaped.
+    pub fn is_empty(&self) -> bool {
+        self.used_index() == self.reaped
+    }
+
     /// Moves the available index, and kicks if the device wants that.
     pub fn publish(&mut self) {
-        let (old, new) = (std::mem::replace(&mut self.published, self.offered), self.offered);
-        self.memory.word(self.avail + 2).store(new, Release);
+        self.expose();
+        let (old, new) = (std::mem::replace(&mut self.announced, self.offered), self.offered);
         fence(SeqCst);
         let wanted = if self.event_idx {
             let event = self.avail_event().load(Relaxed);
@@ -160,7 +179,7 @@ impl Queue {
             false => self.memory.word(self.avail).store(0, Relaxed),
         }
         fence(SeqCst);
-        while self.used_index() == self.reaped {
+        while self.is_empty() {
             let left = deadline.saturating_duration_since(Instant::now());
             if ppoll(
                 &mut [PollFd::new(self.call.as_fd(), PollFlags::POLLIN)],
@@ -179,9 +198,9 @@ impl Queue {
     /// Like `sleep`, for a driver that never enables interrupts.
     pub fn spin(&self, timeout: Duration) -> bool {
         let start = Instant::now();
-        while self.used_index() == self.reaped && start.elapsed() < timeout {
+        while self.is_empty() && start.elapsed() < timeout {
             std::thread::yield_now();
         }
-        self.used_index() != self.reaped
+        !self.is_empty()
     }
 }

@@ -47,6 +47,11 @@ impl Stats {
         self.0["front_end"]["active_pairs"].as_array().map_or(0, Vec::len)
     }
 
+    /// Whether a guest is too slow for backpressure.
+    pub fn is_slow(&self) -> bool {
+        !self.0["tap"]["slow_pairs"].as_array().unwrap().is_empty()
+    }
+
     /// Whether the kernel discards frames for a stalled guest.
     pub fn is_stalled(&self) -> bool {
         !self.0["tap"]["stalled_pairs"].as_array().unwrap().is_empty()

@@ -1,49 +1,8 @@
-//! Reads a frame's flow from its headers, and marks congestion in them.
+//! Marks congestion in a frame's IP header.
 
-use std::hash::{BuildHasher, Hash, Hasher, RandomState};
+use etherparse::{LaxNetSlice, LaxSlicedPacket};
 
-use etherparse::{LaxNetSlice, LaxSlicedPacket, TransportSlice};
-
-const ETHERNET_HEADER: usize = 14;
 const ECN_MASK: u8 = 0b11;
-
-/// Hashes flows with a key of its own, so that no sender can aim at another's queue.
-#[derive(Debug, Default)]
-pub struct Classifier(RandomState);
-
-impl Classifier {
-    /// The flow of an Ethernet frame: VLANs, then addresses, protocol and ports as far as they can
-    /// be read. Fragments carry no ports, and anything but IP is told apart by its link header.
-    pub fn flow(&self, frame: &[u8]) -> u64 {
-        let mut hasher = self.0.build_hasher();
-        let Ok(packet) = LaxSlicedPacket::from_ethernet(frame) else {
-            return hasher.finish();
-        };
-        for id in packet.vlan_ids() {
-            id.value().hash(&mut hasher);
-        }
-        match &packet.net {
-            Some(LaxNetSlice::Ipv4(ip)) => {
-                (ip.header().source(), ip.header().destination()).hash(&mut hasher);
-            }
-            Some(LaxNetSlice::Ipv6(ip)) => {
-                (ip.header().source(), ip.header().destination()).hash(&mut hasher);
-            }
-            _ => frame.get(..ETHERNET_HEADER).hash(&mut hasher),
-        }
-        packet.ip_payload().map(|payload| payload.ip_number).hash(&mut hasher);
-        match &packet.transport {
-            Some(TransportSlice::Tcp(tcp)) => {
-                (tcp.source_port(), tcp.destination_port()).hash(&mut hasher);
-            }
-            Some(TransportSlice::Udp(udp)) => {
-                (udp.source_port(), udp.destination_port()).hash(&mut hasher);
-            }
-            _ => {}
-        }
-        hasher.finish()
-    }
-}
 
 /// Sets Congestion Experienced (RFC 3168). Returns false if the frame's transport cannot use it.
 pub fn mark_congestion(frame: &mut [u8]) -> bool {
@@ -82,6 +41,7 @@ pub mod tests {
     use proptest::prelude::*;
 
     use super::*;
+    use crate::flow::dissect::Classifier;
     use crate::testing::seeded;
 
     /// A UDP frame in a VLAN.
@@ -98,24 +58,6 @@ pub mod tests {
             PacketBuilder::ethernet2([2; 6], [4; 6]).single_vlan(VlanId::try_new(vlan).unwrap());
         link.ip(ip).udp(port, 9).write(&mut frame, payload).unwrap();
         frame
-    }
-
-    #[test]
-    fn ports_and_vlans_make_flows_but_payloads_do_not() {
-        let classifier = Classifier::default();
-        for ipv4 in [true, false] {
-            let flow =
-                |vlan, port, payload| classifier.flow(&udp(ipv4, vlan, port, IpEcn::ZERO, payload));
-            assert_eq!(flow(1, 1, b"a"), flow(1, 1, b"other"));
-            assert_ne!(flow(1, 1, b"a"), flow(1, 2, b"a"));
-            assert_ne!(flow(1, 1, b"a"), flow(2, 1, b"a"));
-        }
-    }
-
-    #[test]
-    fn each_classifier_has_its_own_key() {
-        let frame = udp(true, 1, 1, IpEcn::ZERO, b"");
-        assert_ne!(Classifier::default().flow(&frame), Classifier::default().flow(&frame));
     }
 
     proptest! {

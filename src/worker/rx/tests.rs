@@ -1,0 +1,153 @@
+//! The round, with a real ring and a datagram socket in place of the TAP.
+
+use std::fs::File;
+use std::num::NonZeroU8;
+use std::os::fd::OwnedFd;
+use std::os::unix::net::UnixDatagram;
+use std::time::Duration;
+
+use vhost_user_backend::{VringMutex, VringT};
+use virtio_bindings::virtio_ring::VRING_DESC_F_WRITE;
+use virtio_queue::desc::split::Descriptor;
+use vm_memory::{Bytes, GuestAddress, GuestMemoryAtomic, GuestMemoryMmap};
+
+use super::*;
+use crate::flow::{Backlog, Kick, LimitMode};
+use crate::ring::{Access, Context};
+use crate::stats::{PairStats, Throttle};
+use crate::tap::{Engine, HEADER_LEN};
+use crate::worker::Format;
+
+const RING: u16 = 8;
+const AVAIL: u64 = 0x400;
+const USED: u64 = 0x800;
+const BUFFER: u32 = 0x100;
+
+fn rules(backlog: Backlog, limit: LimitMode) -> Rules {
+    Rules { batch: NonZeroU8::new(4).unwrap(), limit, backlog, stall_timeout: None }
+}
+
+/// The two sides that the receive path serves.
+struct Ends {
+    host: UnixDatagram,
+    queue: UnixDatagram,
+    memory: GuestMemoryMmap,
+    vring: VringMutex,
+    id: RingId,
+    stats: PairStats,
+}
+
+impl Ends {
+    fn new() -> Self {
+        let (host, queue) = UnixDatagram::pair().unwrap();
+        queue.set_nonblocking(true).unwrap();
+        let memory = GuestMemoryMmap::from_ranges(&[(GuestAddress(0), 0x1_0000)]).unwrap();
+        let vring = VringMutex::new(GuestMemoryAtomic::new(GuestMemoryMmap::new()), RING).unwrap();
+        vring.set_queue_info(0, AVAIL, USED).unwrap();
+        vring.set_queue_ready(true);
+        Self { host, queue, memory, vring, id: RingId::unique(), stats: PairStats::default() }
+    }
+
+    fn tap(&self) -> QueueIo {
+        let queue = File::from(OwnedFd::from(self.queue.try_clone().unwrap()));
+        QueueIo::new(queue.into(), Engine::Plain).unwrap()
+    }
+
+    fn send(&self, rx: &mut Rx<'_>, lens: &[usize]) {
+        lens.iter().for_each(|len| _ = self.host.send(&vec![0; HEADER_LEN + len]).unwrap());
+        rx.tap_became_readable();
+    }
+
+    fn post(&self, buffers: u16) {
+        let start: u16 = self.memory.read_obj(GuestAddress(AVAIL + 2)).unwrap();
+        for slot in (start..start + buffers).map(|index| index % RING) {
+            let (at, flags) = (u64::from(slot), VRING_DESC_F_WRITE.try_into().unwrap());
+            let descriptor = Descriptor::new(0x1000 * (at + 1), BUFFER, flags, 0);
+            self.memory.write_obj(descriptor, GuestAddress(16 * at)).unwrap();
+            self.memory.write_obj(slot, GuestAddress(AVAIL + 4 + 2 * at)).unwrap();
+        }
+        self.memory.write_obj(start + buffers, GuestAddress(AVAIL + 2)).unwrap();
+    }
+
+    /// One turn under a plan of its own, as if the front end had sent a message before each.
+    fn turn(&self, rx: &mut Rx<'_>) -> Status {
+        let (mut state, warnings) = (self.vring.get_mut(), Throttle::new(String::new()));
+        let context = Context {
+            name: "RX",
+            memory: &self.memory,
+            access: Access::Write(HEADER_LEN),
+            log: None,
+            error_fd: None,
+            stats: &self.stats.rx.queue,
+            warnings: &warnings,
+        };
+        let format = Format { header_len: HEADER_LEN, mergeable: true, ..Format::default() };
+        let ring = Ring::open(&mut state, context).map(|ring| (self.id, ring));
+        let mut guest = rx.attach(&Plan { format, ..Plan::default() }, ring);
+        rx.poll(&mut self.tap(), guest.as_mut()).unwrap();
+        let status = rx.news(&Status::default(), guest.as_mut()).unwrap_or_default();
+        rx.detach(guest);
+        status
+    }
+
+    /// The frames that have been read, that wait, and that the guest has got.
+    fn counts(&self) -> [u64; 3] {
+        let queue = &self.stats.rx.queue;
+        [&queue.taken, &queue.held, &queue.frames].map(crate::stats::Counter::get)
+    }
+}
+
+#[test]
+fn frames_stay_in_the_tap_until_half_a_batch_has_left() {
+    let ends = Ends::new();
+    let mut rx = Rx::new(0, rules(Backlog::Qdisc, LimitMode::Off), &ends.stats.rx);
+    ends.send(&mut rx, &[60; 8]);
+    for counts in [[4, 4, 0], [4, 3, 1], [6, 4, 2]] {
+        ends.turn(&mut rx);
+        assert_eq!(ends.counts(), counts);
+        assert_eq!(rx.wait(), Wait { tap: false, kick: Some(Kick::NextBuffer), deadline: None });
+        ends.post(1);
+    }
+    assert_eq!([&ends.stats.rx.stops, &ends.stats.rx.wakes].map(|count| count.get()), [2, 1]);
+}
+
+#[test]
+fn only_the_fair_queue_reads_what_the_guest_cannot_take() {
+    for (backlog, read) in [(Backlog::Qdisc, 4), (Backlog::TapRing, 4), (Backlog::FairQueue, 8)] {
+        let ends = Ends::new();
+        let mut rx = Rx::new(0, rules(backlog, LimitMode::Auto), &ends.stats.rx);
+        ends.send(&mut rx, &[60; 8]);
+        ends.turn(&mut rx);
+        assert_eq!((ends.counts(), rx.wait().tap), ([read, read, 0], read == 8));
+    }
+}
+
+#[test]
+fn a_stall_outlives_a_plan_and_lets_pass_what_fits() {
+    let ends = Ends::new();
+    let impatient =
+        Rules { stall_timeout: Some(Duration::ZERO), ..rules(Backlog::TapRing, LimitMode::Off) };
+    let mut rx = Rx::new(0, impatient, &ends.stats.rx);
+    let stalled =
+        |room| Status { health: Health::Stalled, shedding: Some(Shedding::LongerThan(room)) };
+    ends.post(4);
+    ends.send(&mut rx, &[300, 600]);
+    assert_eq!([ends.turn(&mut rx), ends.turn(&mut rx)], [stalled(500), stalled(500)]);
+    ends.send(&mut rx, &[501, 60]);
+    assert_eq!((ends.turn(&mut rx), ends.counts()), (stalled(244), [4, 0, 2]));
+    ends.post(1);
+    assert_eq!(ends.turn(&mut rx), Status::default());
+}
+
+#[test]
+fn evacuated_frames_are_all_delivered() {
+    let ends = Ends::new();
+    let mut rx = Rx::new(0, rules(Backlog::Qdisc, LimitMode::Off), &ends.stats.rx);
+    ends.send(&mut rx, &[60; 8]);
+    ends.turn(&mut rx);
+    rx.evacuate(&mut ends.tap()).unwrap();
+    assert_eq!(ends.counts(), [8, 8, 0]);
+    ends.post(RING);
+    ends.turn(&mut rx);
+    assert_eq!(ends.counts(), [8, 0, 8]);
+}
