@@ -43,6 +43,15 @@ const VARIANTS: [(&str, Mover); 8] = [
 ];
 const SHORT_VHOST_NET: &str = "vhost-net, ring 64";
 
+/// The drivers that refill and kick otherwise than Linux's.
+pub fn other_drivers() -> [(&'static str, Driver); 3] {
+    [
+        ("FreeBSD's driver", Driver::freebsd()),
+        ("Windows's driver", Driver::windows()),
+        ("polling driver", Driver::polling()),
+    ]
+}
+
 fn delays(milliseconds: &[f64], probes: usize) -> [(&'static str, f64); 3] {
     [
         (MEDIAN, median(milliseconds)),
@@ -76,11 +85,12 @@ fn favour_probes(host: &Host, mode: &str, device: &str) {
 }
 
 /// The guest has CPU 0, and works for a fixed time on each frame, so time spent starving is lost.
-fn paced(host: &Host, mode: &str, mover: Mover, lens: &[usize]) -> Vec<(&'static str, f64)> {
+fn paced(host: &Host, mode: &str, mover: Mover, driver: Driver) -> Vec<(&'static str, f64)> {
+    let lens: &[usize] = if mode == "mixed sizes" { &[60, 1514, 60, 576, 1514] } else { &[60] };
     let guest_rate = u32::try_from(lab::scaled(GUEST_RATE)).unwrap();
     let [warm_up, end] = [WARM_UP, WARM_UP + DURATION].map(lab::stretched);
     sys::pin([1]);
-    let mut card = mover.card(host, Driver::default());
+    let mut card = mover.card(host, driver);
     favour_probes(host, mode, TAP);
     let (start, mut milliseconds, mut timed) = (Instant::now(), Vec::new(), 0);
     let (sent, probes) = thread::scope(|scope| {
@@ -131,11 +141,15 @@ fn real_guests(host: &Host, run: &mut Run<'_>) {
 }
 
 pub fn measure(run: &mut Run<'_>) {
-    for &(name, mover) in run.repeats(3).flat_map(|_| MODES.iter().chain(&VARIANTS)) {
-        if run.fields(PACED, name, mover, MEDIAN) {
-            let lens: &[usize] =
-                if name == "mixed sizes" { &[60, 1514, 60, 576, 1514] } else { &[60] };
-            run.record(PACED, name, &Host::isolated(|host| paced(host, name, mover, lens)));
+    let limits = [MODES[1], ("rx-limit off", Mover::Backend("--rx-limit off"))];
+    let linux = (PACED, Driver::default(), [&MODES[..], &VARIANTS].concat());
+    let others = other_drivers().map(|(case, driver)| (case, driver, limits.to_vec()));
+    for (case, driver, modes) in run.repeats(3).flat_map(|_| [&linux].into_iter().chain(&others)) {
+        for &(name, mover) in modes {
+            if run.fields(case, name, mover, MEDIAN) {
+                let metrics = Host::isolated(|host| paced(host, name, mover, driver.clone()));
+                run.record(case, name, &metrics);
+            }
         }
     }
     Host::isolated(|host| real_guests(host, run));

@@ -8,6 +8,7 @@ mod cost;
 mod coupling;
 mod delay;
 mod flood;
+mod neighbour;
 mod overhead;
 mod pktgen;
 mod plot;
@@ -40,6 +41,8 @@ enum Scenario {
     Overhead,
     /// The delay of urgent frames behind a flood
     Delay,
+    /// What a dead or slow guest costs a healthy one
+    Neighbour,
     /// pktgen into a guest that drops in XDP, for QEMU's tap, vhost-net and the backend
     Coupling,
 }
@@ -97,8 +100,11 @@ impl Options {
     }
 
     fn lacking(&self, scenario: Scenario) -> Vec<rig::KernelFeature> {
-        let mut needs =
-            if scenario == Scenario::Coupling { self.coupling.needs() } else { Vec::new() };
+        let mut needs = match scenario {
+            Scenario::Coupling => self.coupling.needs(),
+            Scenario::Neighbour => vec![rig::KernelFeature::Backpressure],
+            _ => Vec::new(),
+        };
         needs.retain(|feature| !feature.is_present());
         needs
     }
@@ -188,6 +194,7 @@ fn main() {
             Scenario::Tcp => tcp::measure,
             Scenario::Overhead => overhead::measure,
             Scenario::Delay => delay::measure,
+            Scenario::Neighbour => neighbour::measure,
             Scenario::Coupling => coupling::measure,
         };
         measure(&mut Run { options: &options, results: &mut results, scenario });

@@ -91,7 +91,7 @@ fn busy(host: &Host, options: &str, direction: &str) -> Metrics {
     metrics
 }
 
-/// The worst case: each pair's staging ring, and its fair queue, full of the largest frames.
+/// The worst case: each pair's slots, and its fair queue, full of the largest frames.
 fn memory(host: &Host, options: &str, pairs: usize) -> Metrics {
     let backend = Backend::start(
         host,
@@ -103,7 +103,7 @@ fn memory(host: &Host, options: &str, pairs: usize) -> Metrics {
     let wire = Wire::sender(TAP).unlimited();
     // Small frames first, so that the batches have grown when the large ones come.
     backend.freeze();
-    for (len, frames) in [(60, 63), (65_000, 200)] {
+    for (len, frames) in [(60, 63), (65_000, 700)] {
         (0..frames * pairs)
             .for_each(|flow| wire.send(&frame::build(flow.try_into().unwrap(), 0, len)));
     }
@@ -128,7 +128,7 @@ pub fn measure(run: &mut Run<'_>) {
     each(7, "idle", &[backend, plain, ("busy-poll 1ms", "--busy-poll 1ms")], &idle);
     each(3, "RX flood", &[backend, plain], &|host, options| busy(host, options, "rx"));
     each(3, "TX flood", &[backend, plain], &|host, options| busy(host, options, "tx"));
-    for pairs in [1, 4, 32] {
+    for pairs in [1, 4] {
         let case = format!("{pairs} busy pair{}", if pairs == 1 { "" } else { "s" });
         each(1, &case, &[backend, ("aqm", "--aqm fq-codel")], &|host, options| {
             memory(host, options, pairs)

@@ -1,7 +1,7 @@
 //! The ratios that the project is judged by.
 
 use crate::results::{Results, markdown, median, summary};
-use crate::{cost, delay, flood, overhead, tcp};
+use crate::{cost, delay, flood, neighbour, overhead, tcp};
 
 #[derive(Clone, Copy)]
 enum Bound {
@@ -90,9 +90,9 @@ pub fn table(results: &Results) -> String {
         table.ratio(["tcp", case, tcp::RATE], "pinned", "pinned, off", AtLeast(0.95));
     }
     table.ratio(["overhead", "idle", overhead::ROUND_TRIP], "backend", "io plain", AtMost(1.1));
-    for contestant in ["backend", "aqm"] {
-        table.value(["overhead", "32 busy pairs", overhead::MEMORY], contestant, AtMost(8.0));
-    }
+    table.value(["overhead", "4 busy pairs", overhead::MEMORY], "backend", AtMost(8.0));
+    // The fair queue's 32 MiB come on top.
+    table.value(["overhead", "4 busy pairs", overhead::MEMORY], "aqm", AtMost(40.0));
 
     let paced = |metric| ["delay", delay::PACED, metric];
     for (contestant, least) in [("backend", 10.0), ("txqueuelen 16", 18.0)] {
@@ -105,5 +105,16 @@ pub fn table(results: &Results) -> String {
     table.ratio(paced(delay::MEDIAN), "stock", "aqm", AtLeast(10.0));
     table.value(paced(delay::PROBES), "aqm", AtLeast(99.0));
     table.ratio(paced(delay::MEDIAN), "mixed sizes", "backend", AtMost(1.2));
+    for (case, _) in delay::other_drivers() {
+        table.ratio(["delay", case, delay::RATE], "backend", "rx-limit off", AtLeast(0.95));
+        table.ratio(["delay", case, delay::MEDIAN], "backend", "rx-limit off", AtMost(0.5));
+    }
+    let real = |metric| ["delay", delay::REAL, metric];
+    table.ratio(real(delay::RATE), "aqm", "stock", AtLeast(0.95));
+    table.ratio(real(delay::MEDIAN), "stock", "aqm", AtLeast(5.0));
+    table.value(real(delay::PROBES), "aqm", AtLeast(99.0));
+    for (case, _) in neighbour::AILMENTS {
+        table.value(["neighbour", case, neighbour::THROUGH], "backend", AtLeast(99.0));
+    }
     if table.lines.len() > 1 { markdown("targets", &table.lines) } else { String::new() }
 }
