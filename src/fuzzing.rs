@@ -4,6 +4,7 @@
 use arbitrary::{Arbitrary, Unstructured};
 
 pub use crate::flow::fuzz::flows;
+pub use crate::offload::fuzz::offloads;
 pub use crate::vhost::fuzz::messages;
 pub use crate::worker::fuzz::rings;
 
@@ -50,7 +51,7 @@ mod tests {
 
         #[test]
         fn random_inputs_do_no_harm(input in prop::collection::vec(any::<u8>(), 0..600)) {
-            [rings, messages, flows].iter().for_each(|target| target(&input));
+            [rings, messages, flows, offloads].iter().for_each(|target| target(&input));
         }
     }
 }

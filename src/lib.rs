@@ -5,7 +5,7 @@
 //! each other one way:
 //!
 //! ```text
-//! cli -> daemon -> vhost -> worker -> { ring, tap -> flow } -> stats
+//! cli -> daemon -> vhost -> worker -> { ring, offload -> tap -> flow } -> stats
 //! ```
 
 #[cfg(not(all(target_os = "linux", target_endian = "little", target_pointer_width = "64")))]
@@ -17,6 +17,7 @@ mod flow;
 #[cfg(any(test, fuzzing))]
 pub mod fuzzing;
 mod inherited;
+mod offload;
 mod ring;
 mod stats;
 mod sys;

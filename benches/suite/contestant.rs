@@ -2,7 +2,7 @@
 
 use std::fs::File;
 
-use qemu_guest::{GUEST, Nic, Qemu, Vm};
+use qemu_guest::{Config, GUEST, Nic, Vm};
 use rig::sys::{self, IFF_BACKPRESSURE, TAP_FLAGS};
 use rig::{Backend, Card, Driver, Guest, Host, KernelFeature, TAP, VhostNet, VhostUser};
 use serde_json::json;
@@ -51,9 +51,9 @@ pub struct Contestant {
 }
 
 impl Contestant {
-    fn boot(host: &Host, index: usize, name: &'static str, mover: Mover) -> Self {
+    fn boot(host: &Host, config: &Config, index: usize, name: &'static str, mover: Mover) -> Self {
         let device = format!("tap{index}");
-        let boot = |nic: Nic<'_>| Vm::boot(host, &Qemu::Ten.into(), &[nic]);
+        let boot = |nic: Nic<'_>| Vm::boot(host, config, &[nic]);
         let (mut vm, backend) = match mover {
             Mover::Backend(options) => {
                 let backend = Backend::start_on(host, &device, options);
@@ -91,6 +91,7 @@ impl crate::Run<'_> {
     pub fn boot(
         &mut self,
         host: &Host,
+        config: &Config,
         cases: &[impl AsRef<str>],
         metric: &str,
         movers: &[(&'static str, Mover)],
@@ -101,7 +102,7 @@ impl crate::Run<'_> {
                 cases.iter().filter(|case| self.fields(case.as_ref(), name, mover, metric));
             if fielded.count() > 0 {
                 eprintln!("{}: booting a guest for {name}", self.scenario);
-                contestants.push(Contestant::boot(host, index, name, mover));
+                contestants.push(Contestant::boot(host, config, index, name, mover));
             }
         }
         contestants

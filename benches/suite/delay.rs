@@ -3,15 +3,17 @@
 use std::thread;
 use std::time::{Duration, Instant};
 
-use qemu_guest::traffic;
+use qemu_guest::{Qemu, traffic};
+use rig::packet::Packet;
 use rig::{Driver, Drops, Host, KernelFeature, TAP, Wire, frame, lab, sys};
 
-use crate::Run;
 use crate::contestant::Mover;
 use crate::flood::{QDISC_DROPS, TAP_DROPS};
 use crate::results::{median, percentile};
+use crate::{Run, coalesce};
 
 pub const PACED: &str = "paced guest";
+pub const LARGE: &str = "flood of large frames";
 pub const REAL: &str = "ping, real guest";
 pub const MEDIAN: &str = "median ms";
 pub const RATE: &str = "k frames/s";
@@ -84,8 +86,28 @@ fn favour_probes(host: &Host, mode: &str, device: &str) {
     }
 }
 
+/// Sends UDP in runs of 40 datagrams, at up to `rate` of those a second, and returns their count.
+fn flood_of_large_frames(rate: u32, duration: Duration) -> u64 {
+    let large =
+        Packet { flow: 1, segment: Some(1000), payload: vec![0; 40_000], ..Packet::default() };
+    let (large, wire) = ([large.with_header()], Wire::sender(TAP).with_offloads().in_class(0x20));
+    let (start, mut sent) = (Instant::now(), 0_u32);
+    while start.elapsed() < duration {
+        thread::sleep((Duration::from_secs(sent.into()) / rate).saturating_sub(start.elapsed()));
+        wire.send_all(&large);
+        sent += 40;
+    }
+    sent.into()
+}
+
 /// The guest has CPU 0, and works for a fixed time on each frame, so time spent starving is lost.
-fn paced(host: &Host, mode: &str, mover: Mover, driver: Driver) -> Vec<(&'static str, f64)> {
+fn paced(
+    host: &Host,
+    case: &str,
+    mode: &str,
+    mover: Mover,
+    driver: Driver,
+) -> Vec<(&'static str, f64)> {
     let lens: &[usize] = if mode == "mixed sizes" { &[60, 1514, 60, 576, 1514] } else { &[60] };
     let guest_rate = u32::try_from(lab::scaled(GUEST_RATE)).unwrap();
     let [warm_up, end] = [WARM_UP, WARM_UP + DURATION].map(lab::stretched);
@@ -94,8 +116,10 @@ fn paced(host: &Host, mode: &str, mover: Mover, driver: Driver) -> Vec<(&'static
     favour_probes(host, mode, TAP);
     let (start, mut milliseconds, mut timed) = (Instant::now(), Vec::new(), 0);
     let (sent, probes) = thread::scope(|scope| {
-        let flood = scope
-            .spawn(|| Wire::sender(TAP).in_class(0x20).flood(1, lens, Some(4 * guest_rate), end));
+        let flood = scope.spawn(|| match case {
+            LARGE => flood_of_large_frames(4 * guest_rate, end),
+            _ => Wire::sender(TAP).in_class(0x20).flood(1, lens, Some(4 * guest_rate), end),
+        });
         let probes = scope.spawn(|| {
             let wire = Wire::sender(TAP).in_class(0x10);
             thread::sleep(warm_up);
@@ -123,7 +147,7 @@ fn paced(host: &Host, mode: &str, mover: Mover, driver: Driver) -> Vec<(&'static
 }
 
 fn real_guests(host: &Host, run: &mut Run<'_>) {
-    let mut contestants = run.boot(host, &[REAL], MEDIAN, &MODES);
+    let mut contestants = run.boot(host, &Qemu::Ten.into(), &[REAL], MEDIAN, &MODES);
     for contestant in &contestants {
         favour_probes(host, contestant.name, &contestant.device);
     }
@@ -144,10 +168,14 @@ pub fn measure(run: &mut Run<'_>) {
     let limits = [MODES[1], ("rx-limit off", Mover::Backend("--rx-limit off"))];
     let linux = (PACED, Driver::default(), [&MODES[..], &VARIANTS].concat());
     let others = other_drivers().map(|(case, driver)| (case, driver, limits.to_vec()));
-    for (case, driver, modes) in run.repeats(3).flat_map(|_| [&linux].into_iter().chain(&others)) {
+    let coalescing = (coalesce::ON, Mover::Backend(coalesce::OPTION));
+    let large = (LARGE, Driver::default(), vec![MODES[1], coalescing]);
+    for (case, driver, modes) in
+        run.repeats(3).flat_map(|_| [&linux, &large].into_iter().chain(&others))
+    {
         for &(name, mover) in modes {
             if run.fields(case, name, mover, MEDIAN) {
-                let metrics = Host::isolated(|host| paced(host, name, mover, driver.clone()));
+                let metrics = Host::isolated(|host| paced(host, case, name, mover, driver.clone()));
                 run.record(case, name, &metrics);
             }
         }

@@ -3,7 +3,7 @@
 use std::thread;
 use std::time::{Duration, Instant};
 
-use qemu_guest::traffic;
+use qemu_guest::{Qemu, traffic};
 use rig::{Driver, Drops, Host, TAP, lab};
 
 use crate::Run;
@@ -90,7 +90,7 @@ pub fn measure(run: &mut Run<'_>) {
     }
     Host::isolated(|host| {
         let cases = [1, 2].map(|senders| case("real", senders));
-        let mut contestants = run.boot(host, &cases, RECEIVED, &MOVERS);
+        let mut contestants = run.boot(host, &Qemu::Ten.into(), &cases, RECEIVED, &MOVERS);
         for (case, senders) in run.repeats(5).flat_map(|_| cases.iter().zip(1..)) {
             for contestant in &mut contestants {
                 if run.wants(case, contestant.name) {

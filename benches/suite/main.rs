@@ -3,11 +3,13 @@
 //! Each scenario measures its contestants in turn, several times over, so that a ratio compares
 //! runs that lay side by side.
 
+mod coalesce;
 mod contestant;
 mod cost;
 mod coupling;
 mod delay;
 mod flood;
+mod load;
 mod neighbour;
 mod overhead;
 mod pktgen;
@@ -17,6 +19,7 @@ mod reference;
 mod results;
 mod targets;
 mod tcp;
+mod timing;
 
 use std::path::PathBuf;
 use std::time::Instant;
@@ -33,6 +36,8 @@ use results::Results;
 enum Scenario {
     /// The time for each frame, beside a bare read or write loop
     Cost,
+    /// The same for runs of TCP and UDP frames, with --coalesce on and off
+    Coalesce,
     /// Frames received and lost under a flood
     Flood,
     /// iperf3 with a real guest
@@ -190,6 +195,7 @@ fn main() {
     for scenario in here {
         let measure = match scenario {
             Scenario::Cost => cost::measure,
+            Scenario::Coalesce => coalesce::measure,
             Scenario::Flood => flood::measure,
             Scenario::Tcp => tcp::measure,
             Scenario::Overhead => overhead::measure,

@@ -7,8 +7,8 @@ use std::time::{Duration, Instant};
 use nix::sys::signal::{SIGCONT, SIGINT};
 use rig::{Backend, Driver, Guest, Host, Process, TAP, Wire, frame, sys};
 
-use crate::Run;
 use crate::results::median;
+use crate::{Run, coalesce};
 
 pub const ROUND_TRIP: &str = "round trip us";
 pub const MEMORY: &str = "MiB/pair";
@@ -125,7 +125,12 @@ pub fn measure(run: &mut Run<'_>) {
             }
         }
     };
-    each(7, "idle", &[backend, plain, ("busy-poll 1ms", "--busy-poll 1ms")], &idle);
+    each(
+        7,
+        "idle",
+        &[backend, (coalesce::ON, coalesce::OPTION), plain, ("busy-poll 1ms", "--busy-poll 1ms")],
+        &idle,
+    );
     each(3, "RX flood", &[backend, plain], &|host, options| busy(host, options, "rx"));
     each(3, "TX flood", &[backend, plain], &|host, options| busy(host, options, "tx"));
     for pairs in [1, 4] {

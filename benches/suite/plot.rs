@@ -7,7 +7,7 @@ use plotters::prelude::*;
 use plotters::style::text_anchor::{HPos, Pos, VPos};
 
 use crate::results::{Results, median};
-use crate::{cost, delay};
+use crate::{delay, timing};
 
 const FONT: (&str, u32) = ("sans-serif", 15);
 const OURS: RGBColor = RGBColor(0, 114, 178);
@@ -19,14 +19,14 @@ pub fn cost(results: &Results, path: &Path) -> Result<(), Box<dyn Error>> {
     let rows = results
         .0
         .iter()
-        .filter(|row| row.metric == cost::TIME && shown.contains(&row.contestant.as_str()));
+        .filter(|row| row.metric == timing::TIME && shown.contains(&row.contestant.as_str()));
     let bars: Vec<_> = rows
         .map(|row| {
             (
                 row,
                 median(&results.ratios(
-                    ["cost", &row.case, &row.contestant, cost::TIME],
-                    ["cost", &row.case, cost::BARE, cost::TIME],
+                    ["cost", &row.case, &row.contestant, timing::TIME],
+                    ["cost", &row.case, timing::BARE, timing::TIME],
                 )),
             )
         })

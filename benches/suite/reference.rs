@@ -6,7 +6,8 @@ use std::io::{Read, Write};
 use std::os::fd::AsRawFd;
 
 use io_uring::{IoUring, opcode, types};
-use rig::frame;
+
+use crate::load::Load;
 
 const BATCH: usize = 64;
 const SLOT: usize = 65_600;
@@ -14,7 +15,7 @@ const HEADER: usize = 12;
 
 #[derive(Clone, Copy)]
 pub enum Reference {
-    /// A system call for each frame, always with the same buffer.
+    /// A system call for each frame, always with the same buffer for a flow.
     Bare,
     /// Likewise, with 256 buffers in turn, as a guest has.
     ManyBuffers,
@@ -23,25 +24,33 @@ pub enum Reference {
 }
 
 impl Reference {
-    /// Returns a loop that moves a given number of frames, which must be a multiple of 64.
-    pub fn prepare(self, mut tap: &File, rx: bool, len: usize) -> impl FnMut(usize) {
-        let mut slot = [vec![0; HEADER], frame::build(1, 0, len)].concat();
-        slot.resize(SLOT, 0);
-        let mut slots = vec![slot; [1, 256, BATCH][self as usize]];
-        let (expected, offered) = (HEADER + len, if rx { SLOT } else { HEADER + len });
+    /// Returns a loop that moves a round of `load`.
+    pub fn prepare(self, mut tap: &File, load: Load) -> impl FnMut() {
+        let (rx, frames, samples) = (load.is_rx(), load.count(), load.samples());
+        let (expected, offered) = (HEADER + load.len, if rx { SLOT } else { HEADER + load.len });
+        let slot = |(header, frame): &([u8; 10], Vec<u8>)| {
+            let mut slot = [&header[..], &[0; 2], frame].concat();
+            slot.resize(offered, 0);
+            slot
+        };
+        let count = [samples.len(), 256, BATCH][self as usize];
+        let mut slots = Vec::from_iter(samples.iter().cycle().take(count).map(slot));
         let mut uring = matches!(self, Self::Uring).then(|| {
             let uring: IoUring =
                 IoUring::builder().setup_single_issuer().setup_defer_taskrun().build(64).unwrap();
             uring.submitter().register_files(&[tap.as_raw_fd()]).unwrap();
             uring
         });
-        move |frames| match &mut uring {
+        move || match &mut uring {
             Some(uring) => {
                 (0..frames / BATCH).for_each(|_| batch(uring, &mut slots, rx, offered, expected))
             }
             None => {
-                for index in (0..slots.len()).cycle().take(frames) {
-                    let buffer = &mut slots[index][..offered];
+                for (number, index) in (0..frames).zip((0..slots.len()).cycle()) {
+                    let buffer = &mut slots[index];
+                    if let Some((at, bytes)) = load.patch(number) {
+                        buffer[HEADER + at..][..bytes.len()].copy_from_slice(&bytes);
+                    }
                     assert_eq!(
                         if rx { tap.read(buffer) } else { tap.write(buffer) }.unwrap(),
                         expected

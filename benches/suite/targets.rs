@@ -1,7 +1,8 @@
 //! The ratios that the project is judged by.
 
 use crate::results::{Results, markdown, median, summary};
-use crate::{cost, delay, flood, neighbour, overhead, tcp};
+use crate::timing::{BARE, TIME};
+use crate::{coalesce, cost, delay, flood, neighbour, overhead, tcp};
 
 #[derive(Clone, Copy)]
 enum Bound {
@@ -58,17 +59,27 @@ pub fn table(results: &Results) -> String {
         results,
         lines: vec![["measure", "measured", "target", ""].map(String::from).to_vec()],
     };
-    for (case, most) in [
-        ("RX 60", 1.0),
-        ("RX 1514", 1.0),
-        ("RX 65000", 1.1),
-        ("TX 60", 0.85),
-        ("TX 1514", 0.85),
-        ("TX 65000", 0.85),
+    for (case, baseline, most) in [
+        ("RX 60", BARE, 1.0),
+        ("RX 1514", BARE, 1.0),
+        ("RX 65000", cost::MANY_BUFFERS, 1.05),
+        ("TX 60", BARE, 0.85),
+        ("TX 1514", BARE, 0.85),
+        ("TX 65000", cost::MANY_BUFFERS, 1.05),
     ] {
-        table.ratio(["cost", case, cost::TIME], "backend", cost::BARE, AtMost(most));
+        table.ratio(["cost", case, TIME], "backend", baseline, AtMost(most));
     }
-    table.ratio(["cost", "RX 60", cost::TIME], "rx-limit off", "backend", AtLeast(0.95));
+    for (load, most) in coalesce::MERGEABLE {
+        if let Some(most) = most {
+            table.ratio(["coalesce", load.name, TIME], coalesce::ON, BARE, AtMost(most));
+        }
+    }
+    for load in coalesce::UNMERGEABLE {
+        table.ratio(["coalesce", load.name, TIME], coalesce::ON, "backend", AtMost(1.05));
+    }
+    table.ratio(["overhead", "idle", overhead::ROUND_TRIP], coalesce::ON, "backend", AtMost(1.05));
+    table.ratio(["delay", delay::LARGE, delay::MEDIAN], coalesce::ON, "backend", AtMost(1.2));
+    table.ratio(["cost", "RX 60", TIME], "rx-limit off", "backend", AtLeast(0.95));
     for case in [
         "software guest, 1 sender",
         "software guest, 2 senders",

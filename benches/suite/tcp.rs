@@ -1,11 +1,11 @@
 //! iperf3 into and out of a real guest.
 
-use qemu_guest::GUEST;
+use qemu_guest::{Config, GUEST, Qemu};
 use rig::Host;
 use serde_json::Value;
 
-use crate::Run;
 use crate::contestant::Mover;
+use crate::{Run, coalesce};
 
 pub const RATE: &str = "Gbit/s";
 
@@ -17,19 +17,34 @@ const MOVERS: [(&str, Mover); 5] = [
     ("pinned, off", Mover::Backend("--cpus 1 --backpressure off")),
 ];
 
+const WITHOUT_OFFLOADS: [(&str, Mover); 4] = [
+    MOVERS[0],
+    (coalesce::ON, Mover::Backend(coalesce::OPTION)),
+    MOVERS[1],
+    ("vhost-net", Mover::VhostNet(true)),
+];
+
 pub fn measure(run: &mut Run<'_>) {
-    let runs: Vec<_> = [("in", ""), ("out", "--reverse")]
-        .iter()
-        .flat_map(|way| [1, 4, 8].map(|streams| (way, streams)))
-        .collect();
+    contest(run, &Qemu::Ten.into(), "", &[1, 4, 8], &MOVERS);
+    contest(run, &Config::without_offloads(Qemu::Ten), ", no offloads", &[1], &WITHOUT_OFFLOADS);
+}
+
+fn contest(
+    run: &mut Run<'_>,
+    config: &Config,
+    label: &str,
+    streams: &[u8],
+    movers: &[(&'static str, Mover)],
+) {
+    let runs = Vec::from_iter(itertools::iproduct!([("in", ""), ("out", "--reverse")], streams));
     let cases: Vec<_> = runs
         .iter()
         .map(|((way, _), streams)| {
-            format!("{way}, {streams} stream{}", if *streams == 1 { "" } else { "s" })
+            format!("{way}, {streams} stream{}{label}", if **streams == 1 { "" } else { "s" })
         })
         .collect();
     Host::isolated(|host| {
-        let mut contestants = run.boot(host, &cases, RATE, &MOVERS);
+        let mut contestants = run.boot(host, config, &cases, RATE, movers);
         for (case, ((_, flag), streams)) in run.repeats(5).flat_map(|_| cases.iter().zip(&runs)) {
             for contestant in &mut contestants {
                 if run.wants(case, contestant.name) {

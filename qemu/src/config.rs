@@ -101,6 +101,17 @@ impl Config {
     /// The guest's usual memory in MiB.
     pub const MEMORY_MIB: u32 = 384;
 
+    /// A guest whose card has no offloads.
+    pub fn without_offloads(qemu: Qemu) -> Self {
+        let mut kinds =
+            vec!["csum", "guest_csum", "guest_tso4", "guest_tso6", "guest_ecn", "guest_ufo"];
+        kinds.extend(["host_tso4", "host_tso6", "host_ecn", "host_ufo"]);
+        if qemu == Qemu::Ten {
+            kinds.extend(["guest_uso4", "guest_uso6", "host_uso"]);
+        }
+        Self { device: kinds.iter().map(|kind| format!(",{kind}=off")).collect(), ..qemu.into() }
+    }
+
     /// The card `nic<index>`, as `-device` and `device_add` take it.
     pub fn card(&self, index: usize) -> String {
         // QEMU 7.2 crashes if an emulated guest uses MSI-X on a vhost-user card.

@@ -1,6 +1,7 @@
 //! A pseudo-random byte stream that both ends can make and check.
 
-use std::io::{Read, Write};
+use std::io::{self, BufReader, Read, Write};
+use std::net::UdpSocket;
 
 const BLOCK: usize = 1 << 16;
 
@@ -41,5 +42,41 @@ pub fn check(mut from: impl Read, mut checked: impl FnMut(&[u8])) -> u64 {
         assert!(block == expected, "the stream is corrupt after {read} bytes");
         checked(&block);
         read += BLOCK as u64;
+    }
+}
+
+/// A connected UDP socket that carries a stream, in runs of datagrams from one send each. An empty
+/// datagram ends it. Nothing is sent again, so each side has one block on its way at most.
+pub struct Datagrams<'s>(pub &'s UdpSocket);
+
+impl Datagrams<'_> {
+    const LEN: usize = 1024;
+
+    /// What reads the stream.
+    pub fn reader(self) -> impl Read {
+        rig::sys::set_option(self.0, libc::SOL_SOCKET, libc::SO_RCVBUFFORCE, 1 << 20);
+        BufReader::new(self)
+    }
+}
+
+impl Read for Datagrams<'_> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        self.0.recv(buffer)
+    }
+}
+
+impl Write for Datagrams<'_> {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        rig::sys::set_option(
+            self.0,
+            libc::SOL_UDP,
+            libc::UDP_SEGMENT,
+            Self::LEN.try_into().unwrap(),
+        );
+        self.0.send(&bytes[..bytes.len().min(32 * Self::LEN)])
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
     }
 }

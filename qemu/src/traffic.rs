@@ -1,17 +1,18 @@
 //! The host's end of the traffic with a real guest.
 
-use std::net::{Shutdown, TcpStream};
-use std::sync::Arc;
+use std::net::{Shutdown, TcpStream, UdpSocket};
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+use std::sync::{Arc, mpsc};
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
 use rig::{Drops, Host, PATIENCE, Wire, frame, wait_until};
 use serde_json::Value;
 
-use crate::{GUEST, Vm, stream};
+use crate::stream::{self, Datagrams};
+use crate::{GUEST, Vm};
 
-/// The TCP port of `agent echo`.
+/// The port of `agent echo`.
 pub const ECHO_PORT: u16 = 7;
 /// The TCP port of `agent sink`.
 pub const REPORT_PORT: u16 = 9;
@@ -69,6 +70,21 @@ impl Echo {
         let [written, read] = self.threads.map(|thread| thread.join().unwrap());
         assert_eq!(written, read);
     }
+}
+
+/// Sends 4 MiB to `agent echo` and back over UDP. None may be lost.
+pub fn echo_datagrams() {
+    let socket = UdpSocket::bind(("0.0.0.0", 0)).unwrap();
+    socket.connect((GUEST, ECHO_PORT)).unwrap();
+    socket.set_read_timeout(Some(PATIENCE)).unwrap();
+    let (reader, (returned, returns)) = (Datagrams(&socket).reader(), mpsc::channel());
+    thread::scope(|scope| {
+        let read = scope.spawn(move || stream::check(reader, |_| returned.send(()).unwrap()));
+        let more = |written| written == 0 || (returns.recv().is_ok() && written < 4 << 20);
+        stream::write(Datagrams(&socket), more);
+        socket.send(&[]).unwrap();
+        assert_eq!(read.join().unwrap(), 4 << 20);
+    });
 }
 
 /// Sends 8 MiB to `agent echo` and back.

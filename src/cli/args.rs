@@ -125,7 +125,7 @@ enum Io {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
-enum Sandbox {
+enum Toggle {
     On,
     Off,
 }
@@ -184,6 +184,9 @@ pub struct ServeArgs {
     /// The most frames in a batch, up to 64
     #[arg(long, value_name = "N", default_value = "64", value_parser = values::batch)]
     batch: NonZeroU8,
+    /// Merge and split runs of TCP and UDP frames; the host then sees and counts large frames
+    #[arg(long, value_name = "MODE", default_value = "off")]
+    coalesce: Toggle,
     /// Spin for this long after each frame before sleeping, such as 50us; up to 1s
     #[arg(long, value_name = "DURATION", value_parser = values::busy_poll)]
     busy_poll: Option<Duration>,
@@ -193,7 +196,7 @@ pub struct ServeArgs {
 
     /// Drop capabilities and filter system calls after set-up; off is for debugging
     #[arg(long, value_name = "MODE", default_value = "on")]
-    sandbox: Sandbox,
+    sandbox: Toggle,
     /// Print the backend's capabilities as JSON, for management tools, and exit
     #[arg(long = "print-capabilities")]
     _print_capabilities: bool,
@@ -231,7 +234,8 @@ impl ServeArgs {
             batch: self.batch,
             busy_poll: self.busy_poll.filter(|duration| !duration.is_zero()),
             cpus: self.cpus.map(|list| list.0).unwrap_or_default(),
-            sandbox: self.sandbox == Sandbox::On,
+            coalesce: self.coalesce == Toggle::On,
+            sandbox: self.sandbox == Toggle::On,
         })
     }
 

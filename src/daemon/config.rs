@@ -33,6 +33,7 @@ pub struct Config {
     pub stall_timeout: Option<Duration>,
     pub engine: Option<Engine>,
     pub batch: NonZeroU8,
+    pub coalesce: bool,
     pub busy_poll: Option<Duration>,
     pub cpus: Vec<usize>,
     pub sandbox: bool,

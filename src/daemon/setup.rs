@@ -14,9 +14,10 @@ use super::socket::{FrontEnds, Listener};
 use super::{Config, Endpoint, Error, sandbox, stats_path};
 use crate::flow::{Backlog, LimitMode, Rules};
 use crate::inherited::Inherited;
+use crate::offload::Coalescing;
 use crate::stats::Modes;
 use crate::tap::diagnosis::{self, Severity};
-use crate::tap::{Backpressure, Engine, Source, Tap};
+use crate::tap::{Backpressure, Engine, Offloads, Source, Tap};
 use crate::vhost::Device;
 use crate::worker::{Settings, Worker};
 
@@ -51,7 +52,7 @@ pub fn serve(config: &Config) -> Result<(), Error> {
     let workers = queues
         .map(|(pair, queue)| Worker::spawn(pair, queue.clone(), settings.clone(), news.clone()));
     let workers = workers.collect::<Result<_, _>>()?;
-    let device = Device::new(tap, workers)?;
+    let device = Device::new(tap, workers, settings.coalescing)?;
     if let Err(error) = sd_notify::notify(false, &[NotifyState::Ready]) {
         log::warn!("cannot tell the service manager that the backend is ready: {error}");
     }
@@ -96,8 +97,14 @@ fn settings(config: &Config, tap: &Tap) -> Result<Settings, Error> {
         (Some(false), _) | (None, Backpressure::Declined) => Backlog::TapRing,
         (None, _) => Backlog::FairQueue,
     };
+    let coalescing =
+        if config.coalesce { Coalescing::on(tap.supported_offloads()) } else { Coalescing::OFF };
+    if config.coalesce && !coalescing.covers(Offloads::USO) {
+        log::info!("coalescing TCP alone: UDP needs the TAP's USO, from Linux 6.2");
+    }
     Ok(Settings {
         engine,
+        coalescing,
         rules: Rules {
             batch: config.batch,
             limit: config.limit,
@@ -121,6 +128,7 @@ fn modes(config: &Config, settings: &Settings, backpressure: bool) -> Modes {
         io: settings.engine.to_string(),
         batch: settings.rules.batch(),
         sandbox: config.sandbox,
+        coalesce: config.coalesce,
     }
 }
 

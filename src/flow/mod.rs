@@ -8,6 +8,7 @@ mod fq_codel;
 #[cfg(any(test, fuzzing))]
 pub mod fuzz;
 mod gate;
+mod grain;
 mod ledger;
 mod pool;
 mod thinning;
@@ -18,5 +19,6 @@ pub use fq_codel::Losses;
 pub use gate::{
     Backlog, Batch, Gate, Grant, Health, Kick, LimitMode, Progress, Rules, Shortage, Surplus, Wait,
 };
+pub use grain::Grain;
 pub use ledger::Ledger;
 pub use thinning::Thinning;

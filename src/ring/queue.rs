@@ -216,6 +216,19 @@ impl<'a> Ring<'a> {
         }
     }
 
+    /// Fills `to` from the memory of the chains, starting `offset` bytes into piece `first`.
+    #[inline]
+    pub fn copy_out(&self, first: usize, mut offset: usize, mut to: &mut [u8]) {
+        let mut pieces = (first..).map_while(|index| self.pieces.get(index));
+        while let (false, Some(piece)) = (to.is_empty(), pieces.next()) {
+            if let Ok(bytes) = piece.bytes.offset(offset) {
+                let copied = bytes.copy_to(to);
+                to = &mut to[copied..];
+            }
+            offset = offset.saturating_sub(piece.bytes.len());
+        }
+    }
+
     /// Completes the oldest chain, with as many of `written` bytes as it holds, and returns the
     /// rest of them. The guest sees it after `publish`.
     pub fn complete(&mut self, written: usize) -> usize {

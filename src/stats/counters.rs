@@ -68,6 +68,12 @@ pub enum DropReason {
 pub struct QueueStats {
     /// Frames taken from their source: the TAP for RX, the guest for TX.
     pub taken: Counter,
+    /// The part of `taken` that came of cutting frames up: all segments of each but one.
+    #[serde(default)]
+    pub segments_added: Counter,
+    /// Reads or writes of the TAP that moved something. With coalescing, one moves many frames.
+    #[serde(default)]
+    pub trips: Counter,
     /// Frames delivered, and their bytes without the virtio-net header.
     pub frames: Counter,
     pub bytes: Counter,
@@ -96,6 +102,16 @@ impl QueueStats {
             self.batches.add(1);
             self.taken.add(frames);
         }
+    }
+
+    pub fn cut_into_more(&self, frames: usize) {
+        self.taken.add(frames);
+        self.segments_added.add(frames);
+    }
+
+    /// The frames in all batches.
+    pub fn batched(&self) -> u64 {
+        self.taken.get().saturating_sub(self.segments_added.get())
     }
 
     pub fn delivered(&self, bytes: usize) {

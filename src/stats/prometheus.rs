@@ -7,9 +7,10 @@ use super::{Counter, QueueStats, Report, RxStats};
 /// A metric's name, its help text, and where its value is.
 type Metric<T> = (&'static str, &'static str, fn(&T) -> &Counter);
 
-const QUEUE: [Metric<QueueStats>; 7] = [
+const QUEUE: [Metric<QueueStats>; 8] = [
     ("taken_frames_total", "Frames taken from their source.", |queue| &queue.taken),
     ("frames_total", "Frames delivered.", |queue| &queue.frames),
+    ("trips_total", "Reads or writes of the TAP.", |queue| &queue.trips),
     ("bytes_total", "Bytes delivered.", |queue| &queue.bytes),
     ("held_frames", "Frames waiting in the backend.", |queue| &queue.held),
     ("kicks_total", "Wake-ups by the guest.", |queue| &queue.kicks),
@@ -93,6 +94,12 @@ impl Metrics<'_> {
         }
         for (name, help, value) in [
             ("backpressure", "Whether IFF_BACKPRESSURE is set.", modes.backpressure.into()),
+            ("coalesce", "Whether frames are merged and split.", modes.coalesce.into()),
+            (
+                "coalescing_paused",
+                "Whether a slow guest pauses splitting.",
+                tap.coalescing_paused.into(),
+            ),
             ("connected", "Whether a front end is connected.", front_end.is_some().into()),
             ("connections_total", "Front ends served.", control.connections),
             (
@@ -165,7 +172,7 @@ impl Metrics<'_> {
                 out.sample("_bucket", &[pair, direction, ("le", &(1 << bucket))], batches)?;
             }
             out.sample("_bucket", &[pair, direction, ("le", &"+Inf")], batches)?;
-            out.sample("_sum", &[pair, direction], queue.taken.get())?;
+            out.sample("_sum", &[pair, direction], queue.batched())?;
             out.sample("_count", &[pair, direction], batches)?;
         }
         Ok(())

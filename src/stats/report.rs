@@ -25,6 +25,8 @@ pub struct Modes {
     pub io: String,
     pub batch: usize,
     pub sandbox: bool,
+    #[serde(default)]
+    pub coalesce: bool,
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -63,6 +65,9 @@ pub struct TapStats {
     /// The floods that the fair queue wants the kernel to thin.
     #[serde(default)]
     pub thinned_flows: usize,
+    /// The guest is the bottleneck, so the kernel cuts up large frames in front of the TAP's ring.
+    #[serde(default)]
+    pub coalescing_paused: bool,
     pub qdisc: QdiscStats,
 }
 

@@ -4,9 +4,10 @@ use std::fmt::{self, Display, Formatter};
 
 use super::{Counter, PairStats, Report};
 
-const HEADINGS: [&str; 12] = [
+const HEADINGS: [&str; 13] = [
     "queue",
     "frames",
+    "trips",
     "bytes",
     "drops",
     "held",
@@ -56,10 +57,11 @@ impl Table<'_> {
         let mut row = vec![
             format!("{direction}{pair}"),
             self.amount(growth(|queue| queue.frames.get())),
+            self.amount(growth(|queue| queue.trips.get())),
             self.amount(growth(|queue| queue.bytes.get())),
             self.amount(growth(|queue| queue.total_drops())),
             queue.held.get().to_string(),
-            format!("{:.1}", growth(|queue| queue.taken.get()) as f64 / batches as f64),
+            format!("{:.1}", growth(|queue| queue.batched()) as f64 / batches as f64),
             self.amount(growth(|queue| queue.kicks.get())),
             self.amount(growth(|queue| queue.interrupts.get())),
         ];
@@ -86,13 +88,14 @@ impl Table<'_> {
         let on_off = |on| if on { "on" } else { "off" };
         writeln!(
             out,
-            "modes      backpressure {}, aqm {}, rx-limit {}, io {}, batch {}, sandbox {}",
+            "modes      backpressure {}, aqm {}, rx-limit {}, io {}, batch {}, sandbox {}, coalesce {}",
             on_off(modes.backpressure),
             modes.aqm,
             modes.rx_limit,
             modes.io,
             modes.batch,
             on_off(modes.sandbox),
+            if tap.coalescing_paused { "paused" } else { on_off(modes.coalesce) },
         )?;
         match front_end {
             Some(front_end) => {

@@ -82,6 +82,11 @@ impl QueueIo {
         })
     }
 
+    /// Whether the device may take only the first writes of a batch.
+    pub fn writes_can_block(&self) -> bool {
+        self.writes_can_block
+    }
+
     pub fn batch<'memory>(&mut self) -> Batch<'_, 'memory> {
         self.buffers.clear();
         self.frames.clear();

@@ -15,7 +15,9 @@ mod queueing;
 pub use device::Tap;
 pub use error::Error;
 pub use filter::Shedding;
-pub use header::{HEADER_LEN, Header, MAX_FRAME, MIN_FRAME, Offloads};
+pub use header::{
+    HEADER_LEN, Header, MAX_FRAME, MIN_FRAME, Offloads, PartialChecksum, Segmentation,
+};
 pub use io::{Batch, Engine, MAX_BATCH, Outcome, QueueIo, UNREGISTER_FILES};
 pub use ioctl::RUNTIME_REQUESTS;
 pub use open::{Backpressure, Source};

@@ -6,6 +6,7 @@ use super::health::{Change, HealthLog};
 use super::message::Scope;
 use super::session::Session;
 use crate::flow::Health;
+use crate::offload::Coalescing;
 use crate::stats::{ControlStats, DropReason, PairStats, TapStats, Throttle};
 use crate::tap::{Offloads, Shedding, Tap};
 use crate::worker::{self, Plan, Status, Worker};
@@ -17,6 +18,10 @@ pub struct Device {
     tap: Tap,
     workers: Vec<Worker>,
     carrier: bool,
+    coalescing: Coalescing,
+    coalescing_paused: bool,
+    /// What the guest has accepted, and what the TAP has been told.
+    accepted: Offloads,
     offloads: Offloads,
     /// No RX ring of this front end has run yet, so a stall is to be expected.
     booting: bool,
@@ -28,7 +33,7 @@ pub struct Device {
 }
 
 impl Device {
-    pub fn new(tap: Tap, workers: Vec<Worker>) -> Result<Self, Fatal> {
+    pub fn new(tap: Tap, workers: Vec<Worker>, coalescing: Coalescing) -> Result<Self, Fatal> {
         let mut device = Self {
             warnings: Throttle::new(tap.name().into()),
             notices: Throttle::new(tap.name().into()),
@@ -36,6 +41,9 @@ impl Device {
             tap,
             workers,
             carrier: false,
+            coalescing,
+            coalescing_paused: false,
+            accepted: Offloads::empty(),
             offloads: Offloads::empty(),
             booting: true,
             stats: ControlStats::default(),
@@ -56,9 +64,8 @@ impl Device {
                 self.retire(pair, DropReason::Disconnected)?;
             }
         }
-        self.booting = true;
-        self.offloads = Offloads::empty();
-        self.tap.set_offloads(self.offloads)?;
+        (self.booting, self.accepted) = (true, Offloads::empty());
+        self.update_offloads()?;
         self.workers.iter_mut().try_for_each(|worker| Ok(worker.resume(Plan::default())?))
     }
 
@@ -68,6 +75,8 @@ impl Device {
         let statuses = Vec::from_iter(self.workers.iter().map(Worker::status));
         let shedding = |(pair, status): (usize, &Status)| Some((pair, status.shedding.clone()?));
         self.tap.set_shedding(statuses.iter().enumerate().filter_map(shedding).collect())?;
+        self.coalescing_paused = statuses.iter().any(|status| status.wants_segments);
+        self.update_offloads()?;
         for (pair, Status { health, .. }) in statuses.into_iter().enumerate() {
             if health != self.health[pair].health() {
                 let drops = &self.workers[pair].stats().rx.queue.drops;
@@ -84,11 +93,24 @@ impl Device {
             (0..self.health.len()).filter(|pair| self.health[*pair].health() == health).collect()
         };
         let (stalled_pairs, slow_pairs) = (pairs(Health::Stalled), pairs(Health::Slow));
-        Ok(TapStats { stalled_pairs, slow_pairs, ..self.tap.stats()? })
+        Ok(TapStats {
+            stalled_pairs,
+            slow_pairs,
+            coalescing_paused: self.coalescing_paused,
+            ..self.tap.stats()?
+        })
     }
 
     pub fn pair_stats(&self) -> Vec<PairStats> {
         self.workers.iter().map(|worker| worker.stats().clone()).collect()
+    }
+
+    fn update_offloads(&mut self) -> Result<(), Fatal> {
+        let offloads = self.coalescing.tap_offloads(self.accepted, self.coalescing_paused);
+        if std::mem::replace(&mut self.offloads, offloads) != offloads {
+            self.tap.set_offloads(offloads)?;
+        }
+        Ok(())
     }
 
     /// Stops the flow of frames to a pair. The kernel would purge those that wait without counting
@@ -140,10 +162,8 @@ impl DeviceControl for Device {
     }
 
     fn follow(&mut self, session: &Session) -> Result<(), Fatal> {
-        if self.offloads != session.offloads() {
-            self.offloads = session.offloads();
-            self.tap.set_offloads(self.offloads)?;
-        }
+        self.accepted = session.offloads();
+        self.update_offloads()?;
         for pair in 1..self.workers.len() {
             match (self.tap.is_attached(pair), session.receives_on(pair)) {
                 (false, true) => self.tap.set_attached(pair, true)?,

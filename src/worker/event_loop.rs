@@ -16,6 +16,7 @@ use super::poller::{Poller, Ready};
 use super::rx::{Guest, Rx};
 use super::shared::{Shared, Status};
 use super::tx::Tx;
+use crate::offload::{Merger, Span};
 use crate::ring::{Access, Context, Ring};
 use crate::stats::{DropReason, QueueStats, Throttle};
 use crate::tap::QueueIo;
@@ -50,7 +51,7 @@ impl<'s> EventLoop<'s> {
             warnings,
             tap,
             poller,
-            rx: Rx::new(pair, settings.rules, &shared.stats.rx),
+            rx: Rx::new(pair, settings.rules, settings.coalescing, &shared.stats.rx),
             status: Status::default(),
         })
     }
@@ -87,9 +88,13 @@ impl<'s> EventLoop<'s> {
             self.open(plan, plan.tx.as_ref().zip(tx_state.as_deref_mut()), Access::Read, &stats.tx);
         let rx_ring = plan.rx.as_ref().map(|ring| ring.id).zip(rx_ring);
         let (mut guest, batch) = (self.rx.attach(plan, rx_ring), self.settings.rules.batch());
+        let span = if self.tap.writes_can_block() { Span::Neighbours } else { Span::Batch };
+        let merger = Merger::new(self.settings.coalescing, span, plan.format.header_len);
         self.serve(
             guest.as_mut(),
-            tx_ring.map(|ring| Tx::new(self.pair, ring, plan, batch, &stats.tx, self.warnings)),
+            tx_ring.map(|ring| {
+                Tx::new(self.pair, ring, plan, batch, merger, &stats.tx, self.warnings)
+            }),
         )?;
         self.rx.detach(guest);
         kicks.into_iter().flatten().try_for_each(|(fd, _)| self.poller.remove(fd))

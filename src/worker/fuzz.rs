@@ -14,6 +14,7 @@ use super::tx::Tx;
 use super::{Format, Plan, RingId};
 use crate::flow::{Backlog, LimitMode, Rules};
 use crate::fuzzing::{Number, next};
+use crate::offload::{Coalescing, Merger, Span};
 use crate::ring::{Access, Context, DirtyLog, Ring};
 use crate::stats::{PairStats, Throttle};
 use crate::tap::{Engine, HEADER_LEN, Offloads, QueueIo};
@@ -97,9 +98,11 @@ pub fn rings(input: &[u8]) {
         Ring::open(&mut rx_state, context(Access::Write(format.header_len), &stats.rx.queue))
             .unwrap();
     let tx_ring = Ring::open(&mut tx_state, context(Access::Read, &stats.tx)).unwrap();
-    let mut rx = Rx::new(0, rules, &stats.rx);
+    let coalescing = if on(6) { Coalescing::on(Offloads::all()) } else { Coalescing::OFF };
+    let merger = Merger::new(coalescing, Span::Neighbours, format.header_len);
+    let mut rx = Rx::new(0, rules, coalescing, &stats.rx);
     let mut guest = rx.attach(&plan, Some((RingId::unique(), rx_ring))).unwrap();
-    let mut tx = Tx::new(0, tx_ring, &plan, batch.get().into(), &stats.tx, &warnings);
+    let mut tx = Tx::new(0, tx_ring, &plan, batch.get().into(), merger, &stats.tx, &warnings);
 
     let mut written = 0;
     while !input.is_empty() {
@@ -130,5 +133,5 @@ pub fn rings(input: &[u8]) {
     for (_, queue) in stats.queues() {
         assert_eq!(queue.taken.get(), queue.frames.get() + queue.held.get() + queue.total_drops());
     }
-    assert_eq!(stats.tx.frames.get(), written);
+    assert_eq!(stats.tx.trips.get(), written);
 }

@@ -3,12 +3,14 @@
 use std::time::Duration;
 
 use crate::flow::Rules;
+use crate::offload::Coalescing;
 use crate::tap::Engine;
 
 #[derive(Clone, Debug)]
 pub struct Settings {
     pub engine: Engine,
     pub rules: Rules,
+    pub coalescing: Coalescing,
     pub busy_poll: Option<Duration>,
     /// Handed to the workers in turn; empty for no pinning.
     pub cpus: Vec<usize>,

@@ -10,11 +10,13 @@ use crate::flow::Health;
 use crate::stats::PairStats;
 use crate::tap::Shedding;
 
-/// How a pair's guest is doing, and what the kernel should discard of its frames.
+/// How a pair's guest is doing, and what the kernel should do with its frames.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Status {
     pub health: Health,
     pub shedding: Option<Shedding>,
+    /// Large frames should be cut up before they enter the TAP's ring.
+    pub wants_segments: bool,
 }
 
 pub struct Shared {

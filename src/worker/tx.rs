@@ -2,6 +2,7 @@
 //!
 //! Each round takes a batch of chains, has the kernel copy them straight from the guest's memory,
 //! and publishes them. A frame that cannot be sent is counted and completed like any other.
+//! With coalescing, runs of frames go in one write instead, from the merger's copy.
 
 use std::io;
 
@@ -11,15 +12,44 @@ use vm_memory::VolatileSlice;
 
 use super::budget::{Turn, Work};
 use super::plan::Plan;
+use crate::offload::{Frames, Merger, Role};
 use crate::ring::{Chain, Ring};
 use crate::stats::{DropReason, QueueStats, Throttle};
-use crate::tap::{Batch, HEADER_LEN, MAX_FRAME, MIN_FRAME, QueueIo};
+use crate::tap::{Batch, HEADER_LEN, MAX_FRAME, MIN_FRAME, Outcome, QueueIo};
+
+/// A chain in a batch.
+#[derive(Clone, Copy)]
+struct Outgoing {
+    chain: Chain,
+    first_piece: usize,
+    /// Why it is not even offered to the kernel.
+    refusal: Option<DropReason>,
+}
+
+struct InRing<'t, 'a> {
+    ring: &'t Ring<'a>,
+    batch: &'t [Outgoing],
+}
+
+impl Frames for InRing<'_, '_> {
+    fn lens(&self) -> impl Iterator<Item = Option<usize>> {
+        self.batch.iter().map(|frame| frame.refusal.is_none().then_some(frame.chain.len))
+    }
+
+    fn copy(&self, frame: usize, offset: usize, to: &mut [u8]) {
+        self.ring.copy_out(self.batch[frame].first_piece, offset, to);
+    }
+}
 
 pub struct Tx<'a> {
     pair: usize,
     ring: Ring<'a>,
     header_len: usize,
     discard: bool,
+    batch: Vec<Outgoing>,
+    merger: Merger,
+    /// What came of each frame's write, if it had one.
+    outcomes: Vec<Option<Outcome>>,
     max_batch: usize,
     /// The TAP had no room, and has not been reported writable since.
     blocked: bool,
@@ -33,11 +63,25 @@ impl<'a> Tx<'a> {
         ring: Ring<'a>,
         plan: &Plan,
         max_batch: usize,
+        merger: Merger,
         stats: &'a QueueStats,
         warnings: &'a Throttle,
     ) -> Self {
         let (header_len, discard) = (plan.format.header_len, plan.discard_tx);
-        Self { pair, ring, header_len, discard, max_batch, blocked: false, stats, warnings }
+        let (batch, outcomes) = (Vec::with_capacity(max_batch), Vec::with_capacity(max_batch));
+        Self {
+            pair,
+            ring,
+            header_len,
+            discard,
+            batch,
+            merger,
+            outcomes,
+            max_batch,
+            blocked: false,
+            stats,
+            warnings,
+        }
     }
 
     pub fn poll(&mut self, tap: &mut QueueIo) -> io::Result<Turn> {
@@ -48,7 +92,9 @@ impl<'a> Tx<'a> {
                 break;
             }
             self.ring.suppress_kicks();
-            let work = self.send_batch(tap)?;
+            self.choose_batch();
+            self.write_batch(tap)?;
+            let work = self.complete_batch()?;
             self.stats.took_batch(work.frames);
             self.ring.publish();
             probe!(vhost_user_tap, tx_batch, self.pair, work.frames);
@@ -57,40 +103,63 @@ impl<'a> Tx<'a> {
         Ok(total.into())
     }
 
-    fn send_batch(&mut self, tap: &mut QueueIo) -> io::Result<Work> {
-        let mut padding = [0; HEADER_LEN];
-        let padding = VolatileSlice::from(&mut padding[self.header_len..]);
-        let mut batch = tap.batch();
-        let (mut pieces, mut planned) = (self.ring.pieces(), Work::default());
-        for chain in self.ring.chains() {
-            let parts = pieces.by_ref().take(chain.pieces);
-            match self.refusal(chain) {
-                None => self.push(&mut batch, parts, padding),
-                Some(_) => parts.for_each(drop),
-            }
+    /// The oldest chains, as far as the budget allows.
+    fn choose_batch(&mut self) {
+        let (mut first_piece, mut planned) = (0, Work::default());
+        self.batch.clear();
+        for &chain in self.ring.chains() {
+            self.batch.push(Outgoing { chain, first_piece, refusal: self.refusal(&chain) });
+            first_piece += chain.pieces;
             planned.add_frame(chain.len);
             if planned.exhausts_budget() {
                 break;
             }
         }
-        drop(pieces);
+    }
 
-        let mut outcomes = batch.write()?.iter();
+    fn write_batch(&mut self, tap: &mut QueueIo) -> io::Result<()> {
+        let (roles, merged) = self.merger.merge(&InRing { ring: &self.ring, batch: &self.batch });
+        let (merged, mut padding) = (VolatileSlice::from(merged), [0; HEADER_LEN]);
+        let padding = VolatileSlice::from(&mut padding[self.header_len..]);
+        let (mut writes, mut pieces) = (tap.batch(), self.ring.pieces());
+        for (frame, role) in self.batch.iter().zip(roles) {
+            let mut parts = pieces.by_ref().take(frame.chain.pieces);
+            match role {
+                Role::Alone if frame.refusal.is_none() => push(&mut writes, &mut parts, padding),
+                Role::Leads(run) => writes.push(merged.subslice(run.start, run.len())),
+                Role::Alone | Role::Follows(_) => {}
+            }
+            parts.for_each(drop);
+        }
+
+        let outcomes = writes.write()?;
+        self.stats.trips.add(outcomes.iter().filter(|outcome| outcome.is_ok()).count());
+        let mut outcomes = outcomes.iter().copied();
+        self.outcomes.clear();
+        for (frame, role) in self.batch.iter().zip(roles) {
+            self.outcomes.push(match role {
+                Role::Follows(first) => self.outcomes[*first],
+                _ if frame.refusal.is_some() => None,
+                Role::Alone | Role::Leads(_) => outcomes.next(),
+            });
+        }
+        Ok(())
+    }
+
+    /// Counts and completes the frames, up to the first for which the TAP had no room.
+    fn complete_batch(&mut self) -> io::Result<Work> {
         let mut work = Work::default();
-        for _ in 0..planned.frames {
-            let chain = self.ring.chains()[0];
-            if let Some(reason) = self.refusal(&chain) {
-                self.drop_frame(&chain, reason);
-            } else if let Some(&outcome) = outcomes.next() {
-                match outcome {
-                    Ok(_) => self.stats.delivered(chain.len - self.header_len),
-                    Err(Errno::EIO) => self.drop_frame(&chain, DropReason::LinkDown),
-                    Err(Errno::EBADFD) => return Err(Errno::EBADFD.into()),
-                    Err(_) => self.drop_frame(&chain, DropReason::Refused),
+        for (Outgoing { chain, refusal, .. }, outcome) in self.batch.iter().zip(&self.outcomes) {
+            match (refusal, outcome) {
+                (Some(reason), _) => self.drop_frame(chain, *reason),
+                (None, Some(Ok(_))) => self.stats.delivered(chain.len - self.header_len),
+                (None, Some(Err(Errno::EIO))) => self.drop_frame(chain, DropReason::LinkDown),
+                (None, Some(Err(Errno::EBADFD))) => return Err(Errno::EBADFD.into()),
+                (None, Some(Err(_))) => self.drop_frame(chain, DropReason::Refused),
+                (None, None) => {
+                    self.blocked = true;
+                    break;
                 }
-            } else {
-                self.blocked = true;
-                break;
             }
             self.ring.complete(0);
             work.add_frame(chain.len);
@@ -98,34 +167,6 @@ impl<'a> Tx<'a> {
         Ok(work)
     }
 
-    /// Adds a frame to the batch, with `padding` behind a header that is shorter than the TAP's.
-    fn push<'m>(
-        &self,
-        batch: &mut Batch<'_, 'm>,
-        parts: impl Iterator<Item = VolatileSlice<'m>>,
-        padding: VolatileSlice<'m>,
-    ) {
-        if padding.is_empty() {
-            return batch.push(parts);
-        }
-        let mut header_left = Some(self.header_len);
-        batch.push(parts.flat_map(|part| {
-            match header_left.and_then(|left| part.split_at(left).ok()) {
-                Some((header, rest)) => {
-                    header_left = None;
-                    [Some(header), Some(padding), Some(rest)]
-                }
-                None => {
-                    header_left = header_left.map(|left| left - part.len());
-                    [Some(part), None, None]
-                }
-            }
-            .into_iter()
-            .flatten()
-        }));
-    }
-
-    /// Why a chain is not even offered to the kernel.
     fn refusal(&self, chain: &Chain) -> Option<DropReason> {
         match chain.len.saturating_sub(self.header_len) {
             _ if chain.defect.is_some() => Some(DropReason::BadChain),
@@ -167,4 +208,30 @@ impl<'a> Tx<'a> {
     pub fn request_kick(&mut self) -> bool {
         !self.blocked && self.ring.request_kick(self.ring.taken_index(), 1)
     }
+}
+
+/// Adds a frame to the batch, with `padding` behind a header that is shorter than the TAP's.
+fn push<'m>(
+    batch: &mut Batch<'_, 'm>,
+    parts: impl Iterator<Item = VolatileSlice<'m>>,
+    padding: VolatileSlice<'m>,
+) {
+    if padding.is_empty() {
+        return batch.push(parts);
+    }
+    let mut header_left = Some(HEADER_LEN - padding.len());
+    batch.push(parts.flat_map(|part| {
+        match header_left.and_then(|left| part.split_at(left).ok()) {
+            Some((header, rest)) => {
+                header_left = None;
+                [Some(header), Some(padding), Some(rest)]
+            }
+            None => {
+                header_left = header_left.map(|left| left - part.len());
+                [Some(part), None, None]
+            }
+        }
+        .into_iter()
+        .flatten()
+    }));
 }

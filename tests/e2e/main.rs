@@ -10,6 +10,7 @@ mod backpressure;
 mod bad_messages;
 mod bad_rings;
 mod check;
+mod coalesce;
 mod common;
 mod datapath;
 mod delay;

@@ -2,7 +2,8 @@
 
 use rig::KernelFeature::Uso;
 use rig::features::*;
-use rig::frame::{self, GUEST_MAC, HOST_MAC};
+use rig::frame;
+use rig::packet::{Packet, tcp};
 use rig::{Driver, Guest, Host, TAP, Wire};
 
 use crate::common::plug;
@@ -49,33 +50,18 @@ fn kinds(uso: bool) -> impl Iterator<Item = &'static Kind> {
 impl Kind {
     /// A header that asks for a checksum and for segments, and its frame.
     fn frame(&self) -> ([u8; 10], Vec<u8>) {
-        let (protocol, transport_len, checksum_at) =
-            if self.tcp { (6, 20, 16) } else { (17, 8, 6) };
-        let length =
-            |extra: usize| u16::try_from(extra + transport_len + PAYLOAD).unwrap().to_be_bytes();
-        let ip = if self.ipv6 {
-            [&[0x86, 0xdd, 0x60, 0, 0, 0][..], &length(0), &[protocol, 64], &[0x20; 32]].concat()
-        } else {
-            let mut ip = [
-                &[8, 0, 0x45, 0][..],
-                &length(20),
-                &[0, 0, 0, 0, 64, protocol, 0, 0, 192, 0, 2, 1, 192, 0, 2, 2],
-            ]
-            .concat();
-            let sum = frame::checksum(&ip[2..]);
-            ip[12..14].copy_from_slice(&sum.to_be_bytes());
-            ip
+        let packet = Packet {
+            ipv6: self.ipv6,
+            may_fragment: true,
+            tcp: self.tcp,
+            flags: self.gso_type & tcp::CWR,
+            segment: Some(SEGMENT),
+            payload: vec![7; PAYLOAD],
+            ..Packet::default()
         };
-        let mut transport = vec![0; transport_len];
-        match self.tcp {
-            true => transport[12..14].copy_from_slice(&[0x50, 0x10 | self.gso_type & 0x80]),
-            false => transport[4..6].copy_from_slice(&length(0)),
-        }
-        let start = u16::try_from(12 + ip.len()).unwrap();
-        let words = [start + u16::try_from(transport_len).unwrap(), SEGMENT, start, checksum_at]
-            .map(u16::to_le_bytes);
-        let header = [&[1, self.gso_type], words.as_flattened()].concat().try_into().unwrap();
-        (header, [&GUEST_MAC[..], &HOST_MAC, &ip, &transport, &[7; PAYLOAD]].concat())
+        let (mut header, frame) = packet.build();
+        header[1] = self.gso_type;
+        (header, frame)
     }
 
     fn send(&self, wire: &Wire) {

@@ -1,7 +1,7 @@
 //! The guest's end of the traffic. It returns once it listens, and goes on in the background.
 //!
 //! ```text
-//! agent echo        checks the stream of each TCP connection, and sends it back
+//! agent echo        checks the stream of each TCP connection and one of UDP, and sends it back
 //! agent sink        counts test frames, and reports and resets the counts for each TCP connection
 //! agent deaf        listens for test frames and reads none
 //! agent xdp-drop    has each card drop all frames in XDP
@@ -12,7 +12,7 @@ use std::io::Write;
 use std::net::{TcpListener, UdpSocket};
 use std::process::{Command, Stdio};
 
-use qemu_guest::stream;
+use qemu_guest::stream::{self, Datagrams};
 use qemu_guest::traffic::{ECHO_PORT, REPORT_PORT};
 use serde_json::json;
 
@@ -44,6 +44,13 @@ fn listen(port: u16) -> TcpListener {
 }
 
 fn echo() {
+    let socket = UdpSocket::bind(("::", ECHO_PORT)).unwrap();
+    std::thread::spawn(move || {
+        let reader = Datagrams(&socket).reader();
+        socket.connect(socket.peek_from(&mut [0]).unwrap().1).unwrap();
+        stream::check(reader, |block| Datagrams(&socket).write_all(block).unwrap());
+        socket.send(&[]).unwrap();
+    });
     for connection in listen(ECHO_PORT).incoming().flatten() {
         std::thread::spawn(move || {
             stream::check(&connection, |block| (&connection).write_all(block).unwrap())

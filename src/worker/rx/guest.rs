@@ -46,6 +46,10 @@ impl<'a> Guest<'a> {
         &self.ring
     }
 
+    pub(super) fn offloads(&self) -> Offloads {
+        self.format.offloads
+    }
+
     /// What the guest has done since the last look.
     pub(super) fn progress(&mut self) -> Progress {
         self.ledger.look(self.ring.avail_index(), self.ring.guest_caught_up())
@@ -127,6 +131,11 @@ impl<'a> Guest<'a> {
         }
     }
 
+    /// Copies out the start of a frame that has been read into the memory from `lend`.
+    pub(super) fn take_back(&self, to: &mut [u8]) {
+        self.ring.copy_out(0, self.format.header_len, to);
+    }
+
     /// Shows the guest the frames of this batch, with at most one interrupt, and returns them.
     pub(super) fn publish(&mut self) -> Work {
         self.ring.publish();
@@ -135,7 +144,7 @@ impl<'a> Guest<'a> {
 
     /// Returns the header of a frame that the guest can take, and counts any other as dropped.
     fn check(&self, frame: &[u8], len: usize) -> Option<Header> {
-        let header = Header(frame.first_chunk().copied().unwrap_or_default());
+        let header = Header::of(frame);
         let most = match self.format.mtu {
             Some(mtu) if !header.is_segmented() => usize::from(mtu) + LINK_HEADER,
             _ => MAX_FRAME,

@@ -23,7 +23,8 @@ use waiting::Waiting;
 use super::budget::{Turn, Work};
 use super::plan::{Plan, RingId};
 use super::shared::Status;
-use crate::flow::{Batch, Gate, Health, Ledger, Rules, Wait};
+use crate::flow::{Batch, Gate, Grain, Health, Ledger, Rules, Wait};
+use crate::offload::Coalescing;
 use crate::ring::Ring;
 use crate::stats::{DropReason, RxStats};
 use crate::tap::{QueueIo, Shedding};
@@ -35,6 +36,7 @@ const MAX_FLUSH: usize = 1 << 20;
 pub struct Rx<'s> {
     rules: Rules,
     gate: Gate,
+    grain: Grain,
     source: Source<'s>,
     waiting: Waiting<'s>,
     meter: Meter<'s>,
@@ -47,12 +49,13 @@ pub struct Rx<'s> {
 }
 
 impl<'s> Rx<'s> {
-    pub fn new(pair: usize, rules: Rules, stats: &'s RxStats) -> Self {
+    pub fn new(pair: usize, rules: Rules, coalescing: Coalescing, stats: &'s RxStats) -> Self {
         Self {
             rules,
             gate: Gate::new(rules, Instant::now()),
+            grain: Grain::default(),
             source: Source::new(pair, stats),
-            waiting: Waiting::new(rules.batch(), stats),
+            waiting: Waiting::new(rules.batch(), coalescing, stats),
             meter: Meter::new(pair, stats),
             stats,
             wait: Wait::default(),
@@ -71,6 +74,7 @@ impl<'s> Rx<'s> {
         while !total.exhausts_budget() {
             let now = Instant::now();
             self.waiting.tend(now);
+            self.grain.tend(now);
             if let Some(guest) = &mut guest {
                 self.gate.after_progress(guest.progress(), now);
             }
@@ -87,13 +91,14 @@ impl<'s> Rx<'s> {
 
             let batch = Batch {
                 drained: intake.drained,
-                bulk: self.source.is_bulk(),
+                bulk: self.source.is_bulk() || self.waiting.mean_segments() > 1,
                 delivered: delivery.frames,
                 bytes: delivery.bytes,
                 shortage: offered.shortage,
                 waiting: self.waiting.len(),
             };
             self.gate.after_batch(batch, now);
+            self.grain.after_batch(batch, self.waiting.mean_segments(), now);
             total.add_batch(intake.work.max(offered.work));
         }
         self.stats.queue.held.set(self.waiting.len());
@@ -102,7 +107,10 @@ impl<'s> Rx<'s> {
     }
 
     fn rest(&mut self, wait: Wait, total: Work) -> Turn {
-        let deadline = wait.deadline.into_iter().chain(self.waiting.deadline()).min();
+        let deadline = [wait.deadline, self.waiting.deadline(), self.grain.pause_ends()]
+            .into_iter()
+            .flatten()
+            .min();
         self.wait = Wait { deadline, ..wait };
         total.into()
     }
@@ -149,7 +157,7 @@ impl<'s> Rx<'s> {
     pub fn evacuate(&mut self, tap: &mut QueueIo) -> io::Result<()> {
         let (now, mut drained, mut reads) = (Instant::now(), false, 0..MAX_FLUSH);
         while !drained && self.waiting.has_room(self.rules.batch()) && reads.next().is_some() {
-            self.waiting.enqueue(now);
+            self.waiting.enqueue(None, now);
             drained = self.source.stage(tap, self.rules.batch(), self.waiting.slots())?.drained;
         }
         self.gate.after_batch(Batch { waiting: self.waiting.len(), ..Batch::default() }, now);
@@ -167,21 +175,24 @@ impl<'s> Rx<'s> {
             frames += if intake.drained { MAX_FLUSH } else { intake.work.frames };
         }
         (self.gate, self.ledger) = (Gate::new(self.rules, Instant::now()), None);
+        self.grain = Grain::default();
         self.meter.record(&self.gate, 0, Instant::now());
         Ok(())
     }
 
-    /// How the guest is doing, and what the kernel should therefore discard, if that is no longer
-    /// what is `known`.
+    /// How the guest is doing, and what the kernel should therefore do, if that is no longer what
+    /// is `known`.
     pub fn news(&self, known: &Status, guest: Option<&mut Guest<'_>>) -> Option<Status> {
         let (health, floods) = (self.gate.health(), self.waiting.thinning());
+        let wants_segments = self.grain.pause_ends().is_some();
+        let same_state = (health, wants_segments) == (known.health, known.wants_segments);
         let shedding = match (health, &known.shedding) {
             (Health::Stalled, _) => Some(Shedding::LongerThan(guest.map_or(0, Guest::room))),
             _ if floods.is_empty() => None,
-            (_, Some(same)) if health == known.health && same.floods() == floods => return None,
+            (_, Some(same)) if same_state && same.floods() == floods => return None,
             _ => Some(Shedding::Floods(floods.into())),
         };
-        Some(Status { health, shedding }).filter(|status| status != known)
+        Some(Status { health, shedding, wants_segments }).filter(|status| status != known)
     }
 }
 

@@ -64,11 +64,14 @@ impl Slots {
         self.free.extend(self.frames.pop_front().map(|(offset, _)| offset));
     }
 
-    /// Removes all frames, and shows each to `take`.
-    pub fn drain(&mut self, mut take: impl FnMut(&[u8])) {
-        for (offset, len) in self.frames.drain(..) {
-            take(&self.bytes[offset..][..len]);
-            self.free.push(offset);
+    /// Adds the frame that `write` puts into a slot, if one is free. It returns the frame's length.
+    pub fn push(&mut self, write: impl FnOnce(&mut [u8]) -> usize) {
+        if let Some(offset) = self.free.pop() {
+            self.frames.push_back((offset, write(&mut self.bytes[offset..][..SLOT])));
         }
+    }
+
+    pub fn clear(&mut self) {
+        self.free.extend(self.frames.drain(..).map(|(offset, _)| offset));
     }
 }

@@ -10,7 +10,7 @@ use super::slots::{SLOT, Slots};
 use super::waiting::Waiting;
 use crate::flow::{Grant, Surplus};
 use crate::stats::{DropReason, RxStats};
-use crate::tap::{HEADER_LEN, MAX_BATCH, Outcome, QueueIo};
+use crate::tap::{HEADER_LEN, Header, MAX_BATCH, Offloads, Outcome, QueueIo};
 use crate::worker::budget::Work;
 
 /// Above this mean frame size, a second copy costs more than a system call for each frame.
@@ -74,12 +74,16 @@ impl<'s> Source<'s> {
             return Ok(Intake::default());
         }
         let mut intake = Intake::default();
-        if let Some(guest) = guest.filter(|_| self.is_bulk() && waiting.len() == 0) {
-            intake = self.read_direct(tap, grant.intake.min(grant.delivery), guest)?;
+        let segments = waiting.mean_segments();
+        let unchanged =
+            segments == 1 && waiting.offloads_for(guest.as_deref()).contains(Offloads::CSUM);
+        if let Some(guest) = guest.filter(|_| self.is_bulk() && unchanged && waiting.len() == 0) {
+            intake = self.read_direct(tap, grant.intake.min(grant.delivery), waiting, guest)?;
         }
         if intake.work.frames == 0 && !intake.drained {
             let held_bulk = self.is_bulk() && grant.surplus == Surplus::Hold;
-            let count = if held_bulk { 1 } else { grant.intake.min(self.next_batch) };
+            let count =
+                if held_bulk { 1 } else { grant.intake.div_ceil(segments).min(self.next_batch) };
             intake = self.stage(tap, count, waiting.slots())?;
         }
         self.adapt(intake);
@@ -95,29 +99,47 @@ impl<'s> Source<'s> {
     }
 
     /// Reads frames one by one into the guest's buffers. A batch could not: each read would need
-    /// its own 64 KiB of them, and the unused ones would break the order of completion.
+    /// its own 64 KiB of them, and the unused ones would break the order of completion. It ends
+    /// with a frame that has to be cut up after all.
     fn read_direct(
         &mut self,
         tap: &mut QueueIo,
         count: usize,
+        waiting: &mut Waiting<'_>,
         guest: &mut Guest<'_>,
     ) -> io::Result<Intake> {
-        let mut intake = Intake::default();
+        let (mut intake, offloads) = (Intake::default(), waiting.offloads_for(Some(guest)));
         while intake.work.frames < count && !intake.drained && !intake.work.exhausts_budget() {
             let Some(buffers) = guest.lend() else { break };
             let (header, overflow) = self.scratch.split_at_mut(HEADER_LEN);
-            let mut batch = tap.batch();
+            let (mut batch, mut lent) = (tap.batch(), 0);
+            let buffers = buffers.inspect(|buffer| lent += buffer.len());
             batch.push([header.into()].into_iter().chain(buffers).chain([overflow.into()]));
             let outcome = batch.read()?[0];
             intake.add(outcome)?;
-            if let Ok(len) = outcome {
-                guest.deliver_lent(&mut self.scratch[..HEADER_LEN], len.saturating_sub(HEADER_LEN));
+            let Ok(len) = outcome.map(|len| len.saturating_sub(HEADER_LEN)) else { continue };
+            if !Header::of(&self.scratch).suits(offloads) {
+                waiting.slots().push(|slot| self.reassemble(guest, lent, len, slot));
+                break;
             }
+            guest.deliver_lent(&mut self.scratch[..HEADER_LEN], len);
         }
         Ok(self.counted(intake))
     }
 
+    /// Copies to `slot` a frame of `len` bytes, which was read with `lent` bytes of the guest's.
+    fn reassemble(&self, guest: &Guest<'_>, lent: usize, len: usize, slot: &mut [u8]) -> usize {
+        let (header, overflow) = self.scratch.split_at(HEADER_LEN);
+        let len = len.min(SLOT - HEADER_LEN);
+        slot[..HEADER_LEN].copy_from_slice(header);
+        let (start, end) = slot[HEADER_LEN..][..len].split_at_mut(lent.min(len));
+        guest.take_back(start);
+        end.copy_from_slice(&overflow[..end.len()]);
+        HEADER_LEN + len
+    }
+
     fn counted(&self, intake: Intake) -> Intake {
+        self.stats.queue.trips.add(intake.work.frames);
         self.stats.queue.took_batch(intake.work.frames);
         if intake.refused > 0 {
             self.stats.queue.dropped(DropReason::Refused, intake.refused);

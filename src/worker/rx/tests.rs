@@ -100,7 +100,7 @@ impl Ends {
 #[test]
 fn frames_stay_in_the_tap_until_half_a_batch_has_left() {
     let ends = Ends::new();
-    let mut rx = Rx::new(0, rules(Backlog::Qdisc, LimitMode::Off), &ends.stats.rx);
+    let mut rx = Rx::new(0, rules(Backlog::Qdisc, LimitMode::Off), Coalescing::OFF, &ends.stats.rx);
     ends.send(&mut rx, &[60; 8]);
     for counts in [[4, 4, 0], [4, 3, 1], [6, 4, 2]] {
         ends.turn(&mut rx);
@@ -115,7 +115,7 @@ fn frames_stay_in_the_tap_until_half_a_batch_has_left() {
 fn only_the_fair_queue_reads_what_the_guest_cannot_take() {
     for (backlog, read) in [(Backlog::Qdisc, 4), (Backlog::TapRing, 4), (Backlog::FairQueue, 8)] {
         let ends = Ends::new();
-        let mut rx = Rx::new(0, rules(backlog, LimitMode::Auto), &ends.stats.rx);
+        let mut rx = Rx::new(0, rules(backlog, LimitMode::Auto), Coalescing::OFF, &ends.stats.rx);
         ends.send(&mut rx, &[60; 8]);
         ends.turn(&mut rx);
         assert_eq!((ends.counts(), rx.wait().tap), ([read, read, 0], read == 8));
@@ -127,9 +127,12 @@ fn a_stall_outlives_a_plan_and_lets_pass_what_fits() {
     let ends = Ends::new();
     let impatient =
         Rules { stall_timeout: Some(Duration::ZERO), ..rules(Backlog::TapRing, LimitMode::Off) };
-    let mut rx = Rx::new(0, impatient, &ends.stats.rx);
-    let stalled =
-        |room| Status { health: Health::Stalled, shedding: Some(Shedding::LongerThan(room)) };
+    let mut rx = Rx::new(0, impatient, Coalescing::OFF, &ends.stats.rx);
+    let stalled = |room| Status {
+        health: Health::Stalled,
+        shedding: Some(Shedding::LongerThan(room)),
+        wants_segments: false,
+    };
     ends.post(4);
     ends.send(&mut rx, &[300, 600]);
     assert_eq!([ends.turn(&mut rx), ends.turn(&mut rx)], [stalled(500), stalled(500)]);
@@ -142,7 +145,7 @@ fn a_stall_outlives_a_plan_and_lets_pass_what_fits() {
 #[test]
 fn evacuated_frames_are_all_delivered() {
     let ends = Ends::new();
-    let mut rx = Rx::new(0, rules(Backlog::Qdisc, LimitMode::Off), &ends.stats.rx);
+    let mut rx = Rx::new(0, rules(Backlog::Qdisc, LimitMode::Off), Coalescing::OFF, &ends.stats.rx);
     ends.send(&mut rx, &[60; 8]);
     ends.turn(&mut rx);
     rx.evacuate(&mut ends.tap()).unwrap();

@@ -1,15 +1,18 @@
 //! The frames that have been read and not yet delivered.
 //!
 //! They move one way: from the slots in which they were read, through the fair queue if the gate
-//! says so, to the guest. Those in the fair queue are always the older ones.
+//! says so, to the guest. Those in the fair queue are always the older ones. With coalescing, a
+//! frame that the guest cannot take whole is cut up as it leaves the slots, so the limit and the
+//! fair queue count what the guest gets.
 
 use std::time::Instant;
 
 use super::guest::{Guest, Offer};
 use super::slots::{SLOT, Slots};
 use crate::flow::{FairQueue, Grant, Losses, Shortage, Surplus, Thinning};
+use crate::offload::{Coalescing, Splitter};
 use crate::stats::{DropReason, RxStats};
-use crate::tap::HEADER_LEN;
+use crate::tap::{HEADER_LEN, Offloads};
 use crate::worker::budget::Work;
 
 /// What came of offering frames to the guest.
@@ -25,16 +28,40 @@ pub struct Waiting<'s> {
     slots: Slots,
     /// It exists only during a backlog, and shortly after.
     fair: Option<FairQueue>,
+    coalescing: Coalescing,
+    /// For the first frame in the slots, and for one that was queued with no guest in sight.
+    slots_splitter: Splitter,
+    fair_splitter: Splitter,
     stats: &'s RxStats,
 }
 
 impl<'s> Waiting<'s> {
-    pub fn new(batch: usize, stats: &'s RxStats) -> Self {
-        Self { slots: Slots::new(batch), fair: None, stats }
+    pub fn new(batch: usize, coalescing: Coalescing, stats: &'s RxStats) -> Self {
+        let (slots_splitter, fair_splitter) = Default::default();
+        Self {
+            slots: Slots::new(batch),
+            fair: None,
+            coalescing,
+            slots_splitter,
+            fair_splitter,
+            stats,
+        }
     }
 
+    /// A large frame counts as one until it is being cut.
     pub fn len(&self) -> usize {
-        self.slots.len() + self.queued()
+        let segments = self.slots_splitter.following() + self.fair_splitter.following();
+        self.slots.len() + self.queued() + segments
+    }
+
+    /// How many frames for the guest a frame from the TAP has lately been.
+    pub fn mean_segments(&self) -> usize {
+        self.slots_splitter.mean_segments()
+    }
+
+    /// The offloads that frames may keep. Without coalescing or a guest, they stay as they are.
+    pub fn offloads_for(&self, guest: Option<&Guest<'_>>) -> Offloads {
+        guest.filter(|_| self.coalescing.is_on()).map_or(Offloads::all(), Guest::offloads)
     }
 
     fn queued(&self) -> usize {
@@ -50,35 +77,37 @@ impl<'s> Waiting<'s> {
     pub fn deliver(
         &mut self,
         grant: Grant,
-        guest: Option<&mut Guest<'_>>,
+        mut guest: Option<&mut Guest<'_>>,
         now: Instant,
     ) -> Offered {
         if grant.surplus == Surplus::Queue && self.fair.as_ref().is_some_and(|fair| !fair.is_idle())
         {
-            self.enqueue(now);
+            self.enqueue(guest.as_deref(), now);
         }
-        let offered = guest.map(|guest| self.offer(grant, guest, now)).unwrap_or_default();
+        let offered = guest.as_mut().map(|guest| self.offer(grant, guest, now)).unwrap_or_default();
         match grant.surplus {
             Surplus::Hold => {}
-            Surplus::Queue => self.enqueue(now),
+            Surplus::Queue => self.enqueue(guest.as_deref(), now),
             Surplus::Discard(reason) => self.discard(reason),
         }
-        self.count_losses();
+        self.count_changes();
         offered
     }
 
     fn offer(&mut self, grant: Grant, guest: &mut Guest<'_>, now: Instant) -> Offered {
-        let (mut offered, count) = (Offered::default(), grant.delivery.min(self.len()));
-        let mut skip_misfits = grant.skip_misfits;
-        guest.prefetch(count);
-        while offered.work.frames < count {
+        let (mut offered, mut skip_misfits) = (Offered::default(), grant.skip_misfits);
+        let offloads = self.offloads_for(Some(guest));
+        guest.prefetch(grant.delivery.min(self.len() * self.mean_segments()));
+        while offered.work.frames < grant.delivery {
             let fair = self.fair.as_mut().filter(|fair| fair.len() > 0);
             let from_queue = fair.is_some();
-            let front = match fair {
-                Some(fair) => fair.front(grant.surplus == Surplus::Queue, now),
-                None => self.slots.front(),
+            let (front, splitter) = match fair {
+                Some(fair) => {
+                    (fair.front(grant.surplus == Surplus::Queue, now), &mut self.fair_splitter)
+                }
+                None => (self.slots.front(), &mut self.slots_splitter),
             };
-            let Some(frame) = front else { break };
+            let Some(frame) = front.map(|frame| splitter.part(frame, offloads)) else { break };
             match (guest.offer(frame), grant.surplus) {
                 (Offer::Gone, _) => skip_misfits = false,
                 (Offer::NoRoom, Surplus::Discard(reason)) => self.stats.queue.dropped(reason, 1),
@@ -92,6 +121,7 @@ impl<'s> Waiting<'s> {
             }
             offered.work.add_frame(frame.len());
             match &mut self.fair {
+                _ if !splitter.advance() => {}
                 Some(fair) if from_queue => fair.pop(),
                 _ => self.slots.pop(),
             }
@@ -110,11 +140,16 @@ impl<'s> Waiting<'s> {
         }
     }
 
-    /// Moves the frames in the slots to the fair queue.
-    pub fn enqueue(&mut self, now: Instant) {
-        self.slots.drain(|frame| {
-            self.fair.get_or_insert_with(|| FairQueue::new(HEADER_LEN, now)).push(frame, now);
-        });
+    /// Moves the frames in the slots to the fair queue, as `guest` can take them.
+    pub fn enqueue(&mut self, guest: Option<&Guest<'_>>, now: Instant) {
+        let offloads = self.offloads_for(guest);
+        while let Some(frame) = self.slots.front() {
+            let fair = self.fair.get_or_insert_with(|| FairQueue::new(HEADER_LEN, now));
+            fair.push(self.slots_splitter.part(frame, offloads), now);
+            if self.slots_splitter.advance() {
+                self.slots.pop();
+            }
+        }
     }
 
     /// Whether the fair queue can take all that wait and `count` more, and drop none.
@@ -123,16 +158,18 @@ impl<'s> Waiting<'s> {
     }
 
     pub fn discard(&mut self, reason: DropReason) {
-        self.count_losses();
+        self.count_changes();
         self.stats.queue.dropped(reason, self.len());
-        self.slots.drain(|_| {});
+        self.slots.clear();
+        self.slots_splitter.abandon();
+        self.fair_splitter.abandon();
         self.fair = None;
     }
 
     /// Lets the fair queue review its floods, and frees it when it is no longer needed.
     pub fn tend(&mut self, now: Instant) {
         if let Some(needed) = self.fair.as_mut().map(|fair| fair.tend(now)) {
-            self.count_losses();
+            self.count_changes();
             self.fair.take_if(|_| !needed);
         }
     }
@@ -146,7 +183,10 @@ impl<'s> Waiting<'s> {
         self.fair.as_ref().map_or(&[], FairQueue::thinning)
     }
 
-    fn count_losses(&mut self) {
+    /// Counts the frames that cutting has added, and those that the fair queue has dropped.
+    fn count_changes(&mut self) {
+        let added = self.slots_splitter.take_added() + self.fair_splitter.take_added();
+        self.stats.queue.cut_into_more(added);
         let losses = self.fair.as_mut().map(FairQueue::take_losses).unwrap_or_default();
         if losses != Losses::default() {
             self.stats.queue.dropped(DropReason::AqmOverflow, losses.overflowed);

@@ -7,6 +7,7 @@ use rig::{Backend, Host, TAP, Wire, frame};
 on_each_qemu!(
     ping_and_random_bytes_cross_with_offloads,
     a_legacy_driver_without_extras_works,
+    streams_are_merged_and_split_for_a_guest_without_offloads[rig::KernelFeature::Uso],
     big_buffers_and_the_largest_mtu_work,
     every_flow_arrives_as_the_guest_changes_its_pairs,
     private_memory_is_named_in_the_log,
@@ -65,6 +66,28 @@ fn a_legacy_driver_without_extras_works(host: &Host, qemu: Qemu) {
             && stats.has_feature("HOST_TSO4")
     );
     assert!(mean_len(&bed.backend, "rx") <= 1514);
+}
+
+fn streams_are_merged_and_split_for_a_guest_without_offloads(host: &Host, qemu: Qemu) {
+    let options = crate::common::lossless("--coalesce on --txqueuelen 1000");
+    let mut bed = Testbed::start(host, Config::without_offloads(qemu), &options);
+    bed.vm.sh("agent echo");
+    for stream in [traffic::echo_datagrams, || traffic::echo(GUEST)] {
+        let before = bed.backend.stats();
+        stream();
+        let after = bed.backend.stats();
+        for direction in ["rx", "tx"] {
+            let growth = |name| {
+                let path = format!("{direction}/{name}");
+                after.sum(&path) - before.sum(&path)
+            };
+            assert!(growth("trips") < growth("frames"), "{}", after.0);
+        }
+    }
+    // A stream would get over frames that a wrong checksum has cost it.
+    let errors = "awk '/^Tcp: [0-9]/ { print $16 } /^Udp: [0-9]/ { print $8 }' /proc/self/net/snmp";
+    assert_eq!([bed.vm.sh(errors).trim(), host.sh(errors).trim()], ["0\n0"; 2]);
+    assert_eq!(bed.backend.stats().losses(), 0);
 }
 
 fn big_buffers_and_the_largest_mtu_work(host: &Host, qemu: Qemu) {

@@ -2,6 +2,7 @@
 
 use qemu_guest::{Config, Qemu, Vm};
 use rig::frame::Checker;
+use rig::packet::Packet;
 use rig::{Backend, Guest, Host, TAP, Wire};
 
 use crate::tools::Tool;
@@ -43,7 +44,9 @@ fn inside(host: &Host) {
     let (code, findings) = crate::check::check(Backend::command(), TAP);
     assert_eq!((code, findings[0].0.as_str()), (1, "kernel_lacks_flag"));
 
-    let backend = Backend::start(host, "--qdisc fq_codel --queue-pairs 2 --stall-timeout off");
+    let backend =
+        Backend::start(host, "--qdisc fq_codel --queue-pairs 2 --stall-timeout off --coalesce on");
+    assert_eq!(backend.log().matches("coalescing TCP alone").count(), 1);
     backend.expect_log("backpressure is off: this kernel has no IFF_BACKPRESSURE");
     let stats = backend.stats();
     assert!(
@@ -56,6 +59,15 @@ fn inside(host: &Host) {
 
     let (wire, mut guest) = (Wire::duplex(TAP), Guest::connect(&backend));
     guest.exchange(&wire, 1514);
+    let packet =
+        |tcp, sequence| Packet { tcp, sequence, payload: vec![0; 100], ..Packet::default() };
+    for (header, frame) in itertools::iproduct!([true, false], [0, 100])
+        .map(|(tcp, sequence)| packet(tcp, sequence).build())
+    {
+        guest.tx[0].push(header, &frame);
+    }
+    guest.tx[0].drain();
+    assert_eq!([(); 3].map(|()| wire.receive().len()), [254, 142, 142]);
     // More than the TAP's ring holds, with the guest taking none: the built-in queue has them.
     for burst in 1..=4 {
         wire.send_flow(1, 500 * (burst - 1)..500 * burst, 100);

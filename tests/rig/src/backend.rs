@@ -88,8 +88,8 @@ impl Backend {
             Self { process, socket: socket.into(), before: [0; 2], ledger: Arc::default() };
         let stats = backend.stats();
         backend.before = [
-            stats.get("/tap/tx_packets").saturating_sub(stats.sum("rx/taken")),
-            stats.get("/tap/rx_packets").saturating_sub(stats.sum("tx/frames")),
+            stats.get("/tap/tx_packets").saturating_sub(stats.trips("rx")),
+            stats.get("/tap/rx_packets").saturating_sub(stats.trips("tx")),
         ];
         backend
     }
@@ -129,7 +129,7 @@ impl Backend {
     /// The first count that does not add up.
     fn discrepancy(&self, stats: &Stats) -> Option<String> {
         let sum = |paths: &[&str]| paths.iter().map(|path| stats.sum(path)).sum::<u64>();
-        let written = stats.sum("tx/frames") + stats.get("/control/announcements");
+        let written = stats.trips("tx") + stats.get("/control/announcements");
         let mut sums = vec![
             ("RX in the backend", sum(&["rx/taken"]), sum(&["rx/frames", "rx/held", "rx/drops"])),
             ("TX in the backend", sum(&["tx/taken"]), sum(&["tx/frames", "tx/drops"])),
@@ -139,7 +139,7 @@ impl Backend {
         if Path::new(&format!("/sys/class/net/{name}/tun_flags")).exists() {
             sums.push((
                 "RX in the kernel",
-                sum(&["rx/taken"]),
+                stats.trips("rx"),
                 stats.get("/tap/tx_packets") - self.before[0],
             ));
             sums.push(("TX in the kernel", written, stats.get("/tap/rx_packets") - self.before[1]));

@@ -16,6 +16,7 @@ pub mod lab;
 mod memory;
 mod neighbours;
 mod nic;
+pub mod packet;
 mod process;
 pub mod protocol;
 mod queue;

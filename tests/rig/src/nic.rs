@@ -263,6 +263,12 @@ impl Tx {
         self.push_again(frame.len());
     }
 
+    /// Changes part of the frame in the next buffer, which must be free.
+    pub fn patch(&mut self, at: usize, bytes: &[u8]) {
+        let (_, address) = self.slots.slot(self.slots.filled);
+        self.queue.memory.write(address + (self.driver.header_len() + at) as u64, bytes);
+    }
+
     /// Queues the frame that the next buffer still holds. That buffer must be free.
     pub fn push_again(&mut self, len: usize) {
         let total = u32::try_from(self.driver.header_len() + len).unwrap();

@@ -30,6 +30,16 @@ impl Stats {
             .sum()
     }
 
+    /// The frames that the kernel has handed over for `"rx"`, or taken for `"tx"`.
+    pub fn trips(&self, direction: &str) -> u64 {
+        let coalesces = self.0["modes"]["coalesce"] == true;
+        match direction {
+            _ if coalesces => self.sum(&format!("{direction}/trips")),
+            "rx" => self.sum("rx/taken"),
+            _ => self.sum("tx/frames"),
+        }
+    }
+
     /// The frames for the guest that the qdisc, the TAP and the backend have dropped.
     pub fn losses(&self) -> u64 {
         self.get("/tap/qdisc/drops") + self.get("/tap/tx_dropped") + self.sum("rx/drops")

@@ -123,9 +123,14 @@ pub fn drop_in_xdp(device: &str) -> OwnedFd {
 
 /// Sets a socket option that is an int.
 pub fn set_option(socket: impl AsFd, level: i32, name: i32, value: i32) {
-    let fd = socket.as_fd().as_raw_fd();
-    // SAFETY: the option is one int, of four bytes.
-    check(unsafe { libc::setsockopt(fd, level, name, (&raw const value).cast(), 4) }).unwrap();
+    set_option_words(socket, level, name, &[value]);
+}
+
+/// Sets a socket option that is several ints.
+pub fn set_option_words(socket: impl AsFd, level: i32, name: i32, words: &[i32]) {
+    let (fd, len) = (socket.as_fd().as_raw_fd(), size_of_val(words).try_into().unwrap());
+    // SAFETY: the kernel reads no more than the length that is given.
+    check(unsafe { libc::setsockopt(fd, level, name, words.as_ptr().cast(), len) }).unwrap();
 }
 
 pub(crate) fn bind_packet_socket(socket: impl AsFd, device: u32, protocol: u16) {

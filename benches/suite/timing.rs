@@ -1,0 +1,190 @@
+//! Times a load. The backend has CPU 1, and a guest that polls and reads only headers has CPU 0.
+//! For RX the TAP is filled first, while the backend is frozen, and its draining is timed.
+
+use std::os::unix::net::UnixStream;
+use std::process::{Command, Stdio};
+use std::time::{Duration, Instant};
+
+use rig::protocol::FrontEnd;
+use rig::sys::{self, IFF_BACKPRESSURE, TAP_FLAGS};
+use rig::{Backend, Card, Driver, Guest, Host, Process, TAP, VhostUser, lab, wait_for, wait_until};
+
+use crate::Run;
+use crate::contestant::Mover;
+use crate::load::Load;
+use crate::reference::Reference;
+
+pub const TIME: &str = "ns/frame";
+pub const BARE: &str = "bare loop";
+const ROUNDS: u32 = 3;
+
+pub const TESTPMD: &str = "mount -t tmpfs none /run; \
+    exec stdbuf -oL dpdk-testpmd --no-pci --no-huge --no-shconf -m 512 --lcores 0@1,1@1 \
+    --vdev net_vhost0,iface={socket} --vdev net_tap0,iface={tap} -- --total-num-mbufs=8192 --no-mlockall --no-flush-rx";
+
+/// The frames timed, the time that they took, and the frames lost.
+#[derive(Default)]
+struct Timing(usize, Duration, usize);
+
+impl Timing {
+    fn add(self, other: Self) -> Self {
+        Self(self.0 + other.0, self.1 + other.1, self.2 + other.2)
+    }
+}
+
+fn bare(host: &Host, moves: &mut impl FnMut(), load: Load) -> Timing {
+    let (frames, mut time) = (load.count(), Duration::ZERO);
+    let mut timed = || {
+        sys::pin([1]);
+        let start = Instant::now();
+        moves();
+        time = start.elapsed();
+        sys::pin([0]);
+    };
+    let moved = if load.is_rx() {
+        load.fill();
+        timed();
+        frames
+    } else {
+        load.arrivals(host, timed).min(frames)
+    };
+    Timing(moved, time, frames - moved)
+}
+
+fn receive(card: &mut dyn Card, load: Load) -> Timing {
+    card.pause();
+    load.fill();
+    card.resume();
+    let (rx, frames) = (card.rx(), load.count());
+    let patience = lab::stretched(Duration::from_millis(200));
+    if rx.receive_within(patience).is_none() {
+        return Timing(0, Duration::ZERO, frames);
+    }
+    let (start, mut received) = (Instant::now(), 1);
+    while received < frames && rx.receive_within(patience).is_some() {
+        received += 1;
+    }
+    let waited = if received < frames { patience } else { Duration::ZERO };
+    Timing(received - 1, start.elapsed() - waited, frames - received)
+}
+
+fn send(host: &Host, card: &mut dyn Card, load: Load) -> Timing {
+    let (tx, frames, mut time) = (card.tx(), load.count(), Duration::ZERO);
+    let arrived = load.arrivals(host, || {
+        let (start, mut sent) = (Instant::now(), 0);
+        while sent < frames {
+            let free = usize::try_from(tx.reclaim()).unwrap().min(frames - sent);
+            if free >= (frames - sent).min(32) {
+                for number in sent..sent + free {
+                    load.patch(number).iter().for_each(|(at, bytes)| tx.patch(*at, bytes));
+                    tx.push_again(load.len);
+                }
+                tx.queue.publish();
+                sent += free;
+            }
+        }
+        tx.drain();
+        time = start.elapsed();
+    });
+    Timing(arrived.min(frames), time, frames.saturating_sub(arrived))
+}
+
+/// The first round only warms up.
+fn rounds(mut round: impl FnMut() -> Timing) -> Timing {
+    let first = round();
+    if first.0 == 0 {
+        first
+    } else {
+        (0..ROUNDS).map(|_| round()).fold(Timing::default(), Timing::add)
+    }
+}
+
+fn driver(Load { len, .. }: Load) -> Driver {
+    // Linux grows its buffers to a page for large frames.
+    let rx_layout = vec![if len > 1514 { 4096 } else { 1536 }];
+    Driver { polls: true, copied: 12, rx_layout, tx_len: len, ..Driver::default() }
+}
+
+fn through(host: &Host, card: &mut dyn Card, load: Load) -> Timing {
+    load.prepare(host);
+    if load.is_rx() {
+        return rounds(|| receive(card, load));
+    }
+    let (samples, tx) = (load.samples(), card.tx());
+    samples
+        .iter()
+        .cycle()
+        .take(tx.queue.size.into())
+        .for_each(|(header, frame)| tx.push(*header, frame));
+    tx.drain();
+    rounds(|| send(host, card, load))
+}
+
+fn peer(host: &Host, command: &str, load: Load) -> Timing {
+    let socket = host.path("peer.sock");
+    let script = command.replace("{socket}", socket.to_str().unwrap()).replace("{tap}", TAP);
+    sys::pin([1]);
+    let process = Process::spawn(
+        Command::new("sh").args(["-c", &script]).stdin(Stdio::piped()),
+        host.path("peer.log"),
+    );
+    sys::pin([0]);
+    let front_end =
+        FrontEnd::new(wait_for("the peer listens", || UnixStream::connect(&socket).ok()));
+    wait_until("the peer has its TAP", || std::path::Path::new("/sys/class/net/tap0").exists());
+    if command == TESTPMD {
+        process.expect_log("Press enter to exit");
+    }
+    // Without protocol features, so that nothing is asked of it that it may lack.
+    let guest = Guest::over(front_end, Driver { protocol: 0, ..driver(load) });
+    through(host, &mut VhostUser { guest, backend: process }, load)
+}
+
+pub enum Contestant {
+    Loop(Reference),
+    Backend(&'static str),
+    VhostNet,
+    Peer(String),
+}
+
+const VHOST_NET: Mover = Mover::VhostNet(true);
+
+impl Contestant {
+    pub fn record(&self, run: &mut Run<'_>, name: &str, load: Load) {
+        let wanted = match self {
+            Self::VhostNet => run.fields(load.name, name, VHOST_NET, TIME),
+            _ => run.wants(load.name, name),
+        };
+        if wanted {
+            let Timing(frames, time, lost) = Host::isolated(|host| self.time(host, load));
+            let time = (frames > 0).then(|| (TIME, time.as_secs_f64() * 1e9 / frames as f64));
+            let lost = ("% dropped", 100.0 * lost as f64 / (frames + lost) as f64);
+            run.record(load.name, name, &Vec::from_iter(time.into_iter().chain([lost])));
+        }
+    }
+
+    fn time(&self, host: &Host, load: Load) -> Timing {
+        sys::pin([0]);
+        match self {
+            Self::Loop(reference) => {
+                let tap = sys::open_tap(TAP, TAP_FLAGS | IFF_BACKPRESSURE);
+                sys::set_header_len(&tap, 12);
+                load.prepare(host);
+                let mut moves = reference.prepare(&tap, load);
+                rounds(|| bare(host, &mut moves, load))
+            }
+            Self::Backend(options) => {
+                let backend = Backend::start(host, &format!("--cpus 1 {options}"));
+                let guest = Guest::over(FrontEnd::connect(&backend.socket), driver(load));
+                through(host, &mut VhostUser { guest, backend }, load)
+            }
+            Self::VhostNet => {
+                sys::pin([1]);
+                let mut card = VHOST_NET.card(host, driver(load));
+                sys::pin([0]);
+                through(host, &mut *card, load)
+            }
+            Self::Peer(command) => peer(host, command, load),
+        }
+    }
+}

@@ -1,0 +1,165 @@
+//! Does for a guest what the TAP's header asks for and the guest cannot: it cuts a large frame into
+//! the segments that Linux would make, and completes checksums.
+//!
+//! A frame is cut where it lies, one segment at a time. The headers of each are written over the
+//! end of the one before, which has been delivered by then.
+
+use super::checksum::Sum;
+use super::layout::{Layout, Marks, TcpFlags};
+use crate::tap::{HEADER_LEN, Header, MAX_FRAME, Offloads};
+
+/// The unit in which the mean number of segments is kept.
+const ONE: usize = 16;
+
+/// How far a frame has been cut.
+#[derive(Clone, Copy, Debug)]
+struct Cut {
+    layout: Layout,
+    pseudo_header: Sum,
+    /// The payload of each segment but the last.
+    size: usize,
+    /// Where the present segment starts, its marks, and how many follow it.
+    start: usize,
+    marks: Marks,
+    following: usize,
+}
+
+impl Cut {
+    /// Returns `None` unless the frame is what its header says.
+    fn begin(header: Header, ethernet: &[u8]) -> Option<Self> {
+        let (segmentation, layout) = (header.segmentation()?, Layout::of(ethernet)?);
+        if segmentation.offload != layout.offload() || ethernet.len() > MAX_FRAME {
+            return None;
+        }
+        let payload = ethernet.len() - layout.len;
+        let pseudo_header = match header.partial_checksum() {
+            // The sender knows the final destination of a packet with a source route.
+            Some(partial) if partial == layout.partial_checksum() => {
+                Sum::of(&layout.checksum(ethernet)) - layout.pseudo_length(payload)
+            }
+            Some(_) => return None,
+            None => layout.pseudo_header(ethernet),
+        };
+        let (size, marks) = (segmentation.size, layout.marks(ethernet));
+        let following = payload.saturating_sub(1) / size;
+        Some(Self { layout, pseudo_header, size, start: 0, marks, following })
+    }
+
+    /// The present segment. Its checksum is complete, or `partial`.
+    fn segment<'f>(&self, template: &[u8], frame: &'f mut [u8], partial: bool) -> &'f mut [u8] {
+        let Self { layout, mut marks, .. } = *self;
+        let end = frame.len().min(self.start + HEADER_LEN + layout.len + self.size);
+        let segment = &mut frame[self.start..end];
+        let (header, ethernet) = segment.split_at_mut(HEADER_LEN);
+        let (headers, payload) = ethernet.split_at_mut(layout.len);
+        if self.following > 0 {
+            marks.flags -= TcpFlags::LAST;
+        }
+        layout.stamp(template, headers, marks, payload.len());
+        let pseudo_header = self.pseudo_header + layout.pseudo_length(payload.len());
+        if partial {
+            layout.set_checksum(headers, pseudo_header.fold());
+            header.copy_from_slice(&Header::for_checksum(layout.partial_checksum()).0);
+        } else {
+            layout.set_checksum(headers, [0; 2]);
+            let sum = Sum::of_payload(payload) + Sum::of(layout.transport_header(headers));
+            layout.set_checksum(headers, never_zero(pseudo_header + sum));
+            header.fill(0);
+        }
+        segment
+    }
+}
+
+/// To UDP, a checksum of zero means none. Linux sends its other form, whatever the protocol.
+fn never_zero(sum: Sum) -> [u8; 2] {
+    if sum.is_right() { [0xff; 2] } else { sum.checksum() }
+}
+
+/// Completes the checksum of a frame that is not segmented, if its header says where.
+fn complete_checksum(header: Header, frame: &mut [u8]) -> Option<()> {
+    let partial = header.partial_checksum().filter(|_| !header.is_segmented())?;
+    let (tap_header, ethernet) = frame.split_at_mut_checked(HEADER_LEN)?;
+    let covered = ethernet.get_mut(partial.start..)?;
+    let checksum = never_zero(Sum::of_payload(covered));
+    *covered.get_mut(partial.offset..)?.first_chunk_mut()? = checksum;
+    tap_header.fill(0);
+    Some(())
+}
+
+/// Works on the first frame of a queue. Frames have the TAP's header in front.
+#[derive(Debug)]
+pub struct Splitter {
+    cut: Option<Cut>,
+    /// The headers of the frame that is being cut.
+    template: Vec<u8>,
+    added: usize,
+    mean_segments: usize,
+}
+
+impl Default for Splitter {
+    fn default() -> Self {
+        Self { cut: None, template: Vec::new(), added: 0, mean_segments: ONE }
+    }
+}
+
+impl Splitter {
+    /// The next part of `frame` for a guest with `offloads`. Until `advance` says that the frame is
+    /// used up, each call must pass the same one. A frame that cannot be helped comes back as it is.
+    #[inline]
+    pub fn part<'f>(&mut self, frame: &'f mut [u8], offloads: Offloads) -> &'f mut [u8] {
+        if self.cut.is_none() && !Header::of(frame).suits(offloads) {
+            self.begin(frame);
+        }
+        match &self.cut {
+            Some(cut) => cut.segment(&self.template, frame, offloads.contains(Offloads::CSUM)),
+            None => frame,
+        }
+    }
+
+    fn begin(&mut self, frame: &mut [u8]) {
+        let header = Header::of(frame);
+        if complete_checksum(header, frame).is_some() {
+            return;
+        }
+        let ethernet = frame.get(HEADER_LEN..).unwrap_or_default();
+        self.cut = Cut::begin(header, ethernet);
+        if let Some(cut) = &self.cut {
+            ethernet[..cut.layout.len].clone_into(&mut self.template);
+            self.added += cut.following;
+            self.mean_segments += cut.following * ONE / 8;
+        }
+    }
+
+    /// The present part has gone. Returns true if it was the last of its frame.
+    #[inline]
+    pub fn advance(&mut self) -> bool {
+        if let Some(cut) = self.cut.as_mut().filter(|cut| cut.following > 0) {
+            (cut.start, cut.marks) = (cut.start + cut.size, cut.marks.after(cut.size));
+            cut.following -= 1;
+            return false;
+        }
+        self.cut = None;
+        self.mean_segments = (7 * self.mean_segments + ONE) / 8;
+        true
+    }
+
+    /// Forgets the frame that is being cut.
+    pub fn abandon(&mut self) {
+        self.cut = None;
+    }
+
+    /// The segments that are still to come after the present part.
+    pub fn following(&self) -> usize {
+        self.cut.as_ref().map_or(0, |cut| cut.following)
+    }
+
+    /// By how many frames cutting has added to the count since the last call.
+    pub fn take_added(&mut self) -> usize {
+        std::mem::take(&mut self.added)
+    }
+
+    /// The parts that a frame has lately given.
+    pub fn mean_segments(&self) -> usize {
+        self.mean_segments / ONE
+    }
+}
