@@ -45,8 +45,8 @@ fn the_table_shows_the_whole_path(host: &Host) {
             .map(|line| line.split_whitespace().collect::<Vec<_>>())
             .find(|row| row.first() == Some(&name))
     };
-    assert_eq!(row("rx0").unwrap()[1..5], ["100", "20000", "0", "0"]);
-    assert_eq!(row("tx0").unwrap()[1..4], ["7", "420", "1"]);
+    assert_eq!(row("rx0").unwrap()[1..6], ["100", "100", "20000", "0", "0"]);
+    assert_eq!(row("tx0").unwrap()[1..5], ["7", "7", "420", "1"]);
     for text in [
         "io plain",
         "VERSION_1",
