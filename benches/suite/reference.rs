@@ -51,14 +51,17 @@ impl Reference {
                     if let Some((at, bytes)) = load.patch(number) {
                         buffer[HEADER + at..][..bytes.len()].copy_from_slice(&bytes);
                     }
-                    assert_eq!(
-                        if rx { tap.read(buffer) } else { tap.write(buffer) }.unwrap(),
-                        expected
-                    );
+                    let len = if rx { read(tap, buffer) } else { tap.write(buffer).unwrap() };
+                    assert_eq!(len, expected);
                 }
             }
         }
     }
+}
+
+/// A qdisc may refill a short ring only a moment after that has run empty.
+fn read(mut tap: &File, buffer: &mut [u8]) -> usize {
+    (0..10_000_000).find_map(|_| tap.read(buffer).ok()).expect("a frame in the TAP")
 }
 
 fn batch(uring: &mut IoUring, slots: &mut [Vec<u8>], rx: bool, offered: usize, expected: usize) {
