@@ -184,6 +184,28 @@ impl Layout {
         &headers[self.transport_at..self.len]
     }
 
+    /// The sum of the transport header's fields that all segments share.
+    pub fn shared_sum(&self, headers: &[u8]) -> Sum {
+        let header = self.transport_header(headers);
+        let ports = Sum::of(&header[..4]);
+        match self.transport {
+            Transport::Tcp => {
+                ports + Sum::of(&header[8..13]) + Sum::of(&header[14..16]) + Sum::of(&header[18..])
+            }
+            Transport::Udp => ports,
+        }
+    }
+
+    /// The sum of those that `stamp` sets.
+    pub fn stamped_sum(&self, marks: Marks, payload: usize) -> Sum {
+        match self.transport {
+            Transport::Tcp => {
+                Sum::of(&marks.sequence.to_be_bytes()) + Sum::of_number(marks.flags.bits().into())
+            }
+            Transport::Udp => self.pseudo_length(payload),
+        }
+    }
+
     pub fn marks(&self, headers: &[u8]) -> Marks {
         let mut marks = Marks::default();
         if self.ip == Ip::V4 {

@@ -90,7 +90,7 @@ impl<'e> Run<'e> {
             Transport::Tcp => {
                 marks.flags - TcpFlags::ECE == TcpFlags::ACK && size >= MIN_TCP_SEGMENT
             }
-            Transport::Udp => size > 0,
+            Transport::Udp => size > 0 && layout.checksum(template) != [0; 2],
         };
         (suitable && coalescing.covers(layout.offload())).then(|| Self {
             layout,

@@ -16,6 +16,7 @@ const ONE: usize = 16;
 struct Cut {
     layout: Layout,
     pseudo_header: Sum,
+    shared_sum: Sum,
     /// The payload of each segment but the last.
     size: usize,
     /// Where the present segment starts, its marks, and how many follow it.
@@ -42,10 +43,12 @@ impl Cut {
         };
         let (size, marks) = (segmentation.size, layout.marks(ethernet));
         let following = payload.saturating_sub(1) / size;
-        Some(Self { layout, pseudo_header, size, start: 0, marks, following })
+        let shared_sum = layout.shared_sum(ethernet);
+        Some(Self { layout, pseudo_header, shared_sum, size, start: 0, marks, following })
     }
 
     /// The present segment. Its checksum is complete, or `partial`.
+    #[inline(never)]
     fn segment<'f>(&self, template: &[u8], frame: &'f mut [u8], partial: bool) -> &'f mut [u8] {
         let Self { layout, mut marks, .. } = *self;
         let end = frame.len().min(self.start + HEADER_LEN + layout.len + self.size);
@@ -61,8 +64,9 @@ impl Cut {
             layout.set_checksum(headers, pseudo_header.fold());
             header.copy_from_slice(&Header::for_checksum(layout.partial_checksum()).0);
         } else {
-            layout.set_checksum(headers, [0; 2]);
-            let sum = Sum::of_payload(payload) + Sum::of(layout.transport_header(headers));
+            let sum = Sum::of_payload(payload)
+                + self.shared_sum
+                + layout.stamped_sum(marks, payload.len());
             layout.set_checksum(headers, never_zero(pseudo_header + sum));
             header.fill(0);
         }
@@ -116,6 +120,7 @@ impl Splitter {
         }
     }
 
+    #[inline(never)]
     fn begin(&mut self, frame: &mut [u8]) {
         let header = Header::of(frame);
         if complete_checksum(header, frame).is_some() {

@@ -82,7 +82,7 @@ impl<'s> Rx<'s> {
             self.meter.record(&self.gate, self.waiting.len(), now);
             let grant = match grant {
                 Ok(grant) => grant,
-                Err(wait) => return Ok(self.rest(wait, total)),
+                Err(wait) => return Ok(self.rest(wait, total, now)),
             };
 
             let intake = self.source.read(tap, grant, &mut self.waiting, guest.as_deref_mut())?;
@@ -106,7 +106,8 @@ impl<'s> Rx<'s> {
         Ok(Turn::Yielded)
     }
 
-    fn rest(&mut self, wait: Wait, total: Work) -> Turn {
+    fn rest(&mut self, wait: Wait, total: Work, now: Instant) -> Turn {
+        self.grain.rest(now);
         let deadline = [wait.deadline, self.waiting.deadline(), self.grain.pause_ends()]
             .into_iter()
             .flatten()
