@@ -3,7 +3,8 @@
 //! It is Linux's byte queue limits, counted in frames. The limit grows when the guest ran dry while
 //! frames were held back, and otherwise follows the least slack, which should cover one wake-up of
 //! ours at the guest's rate. A driver may wait for more frames before it refills, and say nothing.
-//! So a lull in which no frame is taken runs out of patience, and that too grows the limit.
+//! So a lull in which no frame is taken runs out of patience, and that too grows the limit. For a
+//! driver that does say when it waits, a lull is only a lack of CPU, and that growth is taken back.
 
 use std::num::NonZeroU16;
 use std::time::{Duration, Instant};
@@ -14,6 +15,11 @@ const START: usize = 64;
 const MIN: usize = 4;
 /// The work that the guest should have left when it is refilled: about one wake-up of ours.
 const MARGIN: Duration = Duration::from_micros(400);
+/// Running dry grows the limit only up to this much work. Beyond that the cause is a lack of CPU
+/// for the worker, which more frames would turn into delay and not into rate.
+const MOST_WORK: Duration = Duration::from_micros(1200);
+/// But always beyond what Linux's driver takes in one poll, which would then end with an interrupt.
+const LEAST_WORTHWHILE: usize = 96;
 /// Slack counts only if it lasted this long, and over this many looks.
 const WINDOW: Duration = Duration::from_millis(10);
 const WINDOW_SAMPLES: u32 = 4;
@@ -49,6 +55,11 @@ pub struct Limit {
     in_ring: usize,
     window: Option<Window>,
     cautious_until: Instant,
+    /// Growth up to here pays at any rate, since the driver refills no sooner.
+    worthwhile: usize,
+    /// The driver shows when it has caught up.
+    tells: bool,
+    before_lull: Option<usize>,
 }
 
 impl Limit {
@@ -67,6 +78,9 @@ impl Limit {
             in_ring: 0,
             window: None,
             cautious_until: now,
+            worthwhile: LEAST_WORTHWHILE,
+            tells: false,
+            before_lull: None,
         }
     }
 
@@ -91,11 +105,22 @@ impl Limit {
 
     /// Adapts to the guest's progress. While frames are held back, `queued` is how many of them are
     /// within the limit, and lack only buffers.
-    pub fn taken(&mut self, progress: Progress, queued: Option<usize>, now: Instant) {
+    pub fn taken(
+        &mut self,
+        progress: Progress,
+        queued: Option<usize>,
+        frame_time: Duration,
+        now: Instant,
+    ) {
         self.in_ring = self.in_ring.saturating_sub(progress.taken);
+        self.tells |= progress.caught_up;
+        self.limit = self.before_lull.take().unwrap_or(self.limit);
         self.window.iter_mut().for_each(|window| window.taken += progress.taken);
         if let Some(queued) = queued {
-            self.adapt(self.in_ring + queued, now);
+            match self.in_ring + queued {
+                0 if self.mode == LimitMode::Auto => self.feed(progress, frame_time, now),
+                slack => self.adapt(slack, now),
+            }
         }
         if progress.caught_up && matches!(self.mode, LimitMode::Fixed(_)) {
             self.limit = self.floor;
@@ -109,20 +134,32 @@ impl Limit {
 
     /// Grows from what is in flight, so that at least one more frame passes.
     pub fn give_way(&mut self, now: Instant) {
+        if self.tells {
+            self.before_lull.get_or_insert(self.limit);
+        } else {
+            self.cautious_until = now + CAUTION;
+        }
         self.limit = self.limit.max(self.in_ring);
-        self.grow(now);
+        self.grow();
     }
 
-    fn grow(&mut self, now: Instant) {
-        self.cautious_until = now + CAUTION;
+    fn grow(&mut self) {
         self.limit = (self.limit + self.limit.div_ceil(2)).min(self.ceiling);
         self.window = None;
     }
 
-    fn adapt(&mut self, slack: usize, now: Instant) {
-        if slack == 0 && self.mode == LimitMode::Auto {
-            return self.grow(now);
+    /// The guest has run dry.
+    fn feed(&mut self, progress: Progress, frame_time: Duration, now: Instant) {
+        if !progress.refilled {
+            self.worthwhile = self.worthwhile.max(2 * progress.taken);
         }
+        let work = MOST_WORK.as_nanos() / frame_time.as_nanos().max(1);
+        self.cautious_until = now + CAUTION;
+        self.grow();
+        self.limit = self.limit.min(self.worthwhile.max(work.try_into().unwrap_or(usize::MAX)));
+    }
+
+    fn adapt(&mut self, slack: usize, now: Instant) {
         let window = self.window.get_or_insert(Window { start: now, samples: 0, taken: 0, slack });
         window.samples += 1;
         window.slack = window.slack.min(slack);

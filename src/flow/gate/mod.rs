@@ -23,7 +23,7 @@ mod pace;
 mod terms;
 mod watch;
 
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use limit::Limit;
 pub use limit::LimitMode;
@@ -35,11 +35,17 @@ use watch::Watch;
 
 use crate::stats::DropReason;
 
+/// How long new frames may gather in the TAP. A ring of 1,000 holds 2 million a second for so long.
+const GATHERING: Duration = Duration::from_micros(500);
+
 /// The valve between the TAP and the waiting frames.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 enum Intake {
     /// The TAP was empty, and has not been reported readable since.
     Dry,
+    /// The TAP was empty, and its frames would only join a backlog. They are read at the next
+    /// delivery, or else at this time, since a wake-up for each would cost more than the frame.
+    Gathering(Instant),
     Open,
     /// The TAP may have frames, and they would have no place to wait.
     Stopped,
@@ -114,7 +120,8 @@ impl Gate {
         (self.waiting, self.bulk) = (batch.waiting, batch.bulk);
         self.limit.delivered(batch.delivered);
         if batch.drained {
-            self.intake = Intake::Dry;
+            let backlog = self.surplus() == Surplus::Queue && self.waiting > self.rules.batch();
+            self.intake = if backlog { Intake::Gathering(now + GATHERING) } else { Intake::Dry };
         }
         self.delivery = match (self.delivery, batch.shortage) {
             (Delivery::OutOfBuffers(_, since), Some(shortage)) if batch.delivered == 0 => {
@@ -142,7 +149,7 @@ impl Gate {
                 Delivery::OutOfBuffers(..) => Some(self.waiting.min(self.limit.room())),
                 Delivery::NoRing | Delivery::Disabled | Delivery::Open => None,
             };
-            self.limit.taken(progress, queued, now);
+            self.limit.taken(progress, queued, self.pace.frame_time(), now);
             self.pace.taken(progress.taken, queued.is_some(), now);
         }
         self.delivery = match self.delivery {
@@ -186,6 +193,9 @@ impl Gate {
     fn stop_intake(&mut self, now: Instant) {
         let urgent = self.surplus() != Surplus::Hold || self.suspects_misfit(now);
         self.intake = match (self.intake, self.intake_room(now)) {
+            (Intake::Gathering(until), _) if now >= until || self.delivery == Delivery::Open => {
+                Intake::Open
+            }
             (Intake::Open, 0) => Intake::Stopped,
             (Intake::Stopped, 1..) if urgent => Intake::Open,
             (unchanged, _) => unchanged,
@@ -264,7 +274,12 @@ impl Gate {
             }
         };
         let verdict = self.watch.as_ref().and_then(Watch::deadline);
-        Wait { tap: self.is_dry(), kick, deadline: look.into_iter().chain(verdict).min() }
+        let gathered = if let Intake::Gathering(until) = self.intake { Some(until) } else { None };
+        Wait {
+            tap: self.is_dry(),
+            kick,
+            deadline: [look, verdict, gathered].into_iter().flatten().min(),
+        }
     }
 
     pub fn tap_became_readable(&mut self) {

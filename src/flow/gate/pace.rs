@@ -46,6 +46,10 @@ impl Pace {
         }
     }
 
+    pub fn frame_time(&self) -> Duration {
+        self.frame_time
+    }
+
     /// A lull in which the guest should take `awaited` frames.
     pub fn begin(&self, awaited: usize, now: Instant) -> Lull {
         let expected = (self.frame_time * factor(awaited)).max(MIN_LOOK);
