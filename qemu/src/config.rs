@@ -21,12 +21,22 @@ pub enum Qemu {
     System,
     /// 10.0, from Debian's backports.
     Ten,
+    /// 11, from the backports for Debian 13.
+    Eleven,
 }
 
 impl Qemu {
     /// Whether `qemu/setup` has fetched it.
     pub fn is_installed(self) -> bool {
-        self == Self::System || project("target/rig").join("qemu-10").exists()
+        self.directory().is_none_or(|directory| project("target/rig").join(directory).exists())
+    }
+
+    fn directory(self) -> Option<&'static str> {
+        match self {
+            Self::System => None,
+            Self::Ten => Some("qemu-10"),
+            Self::Eleven => Some("qemu-11"),
+        }
     }
 
     /// Where its usual guest is kept once it has booted.
@@ -35,12 +45,18 @@ impl Qemu {
     }
 
     fn command(self) -> Command {
-        if self == Self::System {
-            return Command::new("qemu-system-x86_64");
+        let Some(directory) = self.directory() else { return Command::new("qemu-system-x86_64") };
+        let root = project(&format!("target/rig/{directory}/usr"));
+        let (program, libraries) =
+            (root.join("bin/qemu-system-x86_64"), root.join("lib/x86_64-linux-gnu"));
+        // One that comes with its own C library needs the loader of that.
+        let (loader, mut command) =
+            (libraries.join("ld-linux-x86-64.so.2"), Command::new(&program));
+        if loader.exists() {
+            command = Command::new(loader);
+            command.arg("--library-path").arg(&libraries).arg(program);
         }
-        let root = project("target/rig/qemu-10/usr");
-        let mut command = Command::new(root.join("bin/qemu-system-x86_64"));
-        command.env("QEMU_MODULE_DIR", root.join("lib/x86_64-linux-gnu/qemu"));
+        command.env("QEMU_MODULE_DIR", libraries.join("qemu"));
         command.arg("-L").arg(root.join("share/qemu")).arg("-L").arg(root.join("share/seabios"));
         command
     }
@@ -106,7 +122,7 @@ impl Config {
         let mut kinds =
             vec!["csum", "guest_csum", "guest_tso4", "guest_tso6", "guest_ecn", "guest_ufo"];
         kinds.extend(["host_tso4", "host_tso6", "host_ecn", "host_ufo"]);
-        if qemu == Qemu::Ten {
+        if qemu != Qemu::System {
             kinds.extend(["guest_uso4", "guest_uso6", "host_uso"]);
         }
         Self { device: kinds.iter().map(|kind| format!(",{kind}=off")).collect(), ..qemu.into() }
@@ -179,7 +195,7 @@ impl Config {
     }
 
     fn attach(&self, command: &mut Command, index: usize, nic: &Nic<'_>) {
-        let retry = if self.qemu == Qemu::Ten { "reconnect-ms=100" } else { "reconnect=1" };
+        let retry = if self.qemu != Qemu::System { "reconnect-ms=100" } else { "reconnect=1" };
         let netdev = match nic {
             Nic::Connect(path) | Nic::Listen(path) => {
                 let role = if matches!(nic, Nic::Listen(_)) { "server=on,wait=off" } else { retry };

@@ -15,6 +15,10 @@ impl Lines {
             assert!(qemu.ended().is_none(), "QEMU has ended");
             UnixStream::connect(path).ok()
         });
+        Self::over(socket)
+    }
+
+    fn over(socket: UnixStream) -> Self {
         socket.set_read_timeout(Some(rig::lab::stretched(2 * PATIENCE))).unwrap();
         Self(BufReader::new(socket))
     }
@@ -28,7 +32,7 @@ impl Lines {
         let mut line = Vec::new();
         assert!(
             self.0.read_until(b'\n', &mut line).expect("an answer from the VM") > 0,
-            "QEMU has ended"
+            "the VM has ended"
         );
         String::from_utf8_lossy(&line).into_owned()
     }
@@ -59,6 +63,10 @@ pub struct Shell(Lines);
 impl Shell {
     pub fn connect(path: &Path, qemu: &mut Process) -> Self {
         Self(Lines::connect(path, qemu))
+    }
+
+    pub fn over(socket: UnixStream) -> Self {
+        Self(Lines::over(socket))
     }
 
     pub fn start(&mut self, command: &str) {

@@ -7,8 +7,10 @@ use std::time::Duration;
 
 use clap::error::ErrorKind;
 use clap::{ArgGroup, Args, CommandFactory, Parser, Subcommand, ValueEnum, value_parser};
+use macaddr::MacAddr6;
 use nix::unistd::Gid;
 
+use super::offloads::{self, OffloadList};
 use super::values::{self, CpuList, Timeout};
 use crate::daemon::{Config, Endpoint};
 use crate::flow::LimitMode;
@@ -61,6 +63,7 @@ pub enum Command {
     /// Print the man page or a shell's completions
     Generate {
         /// What to print
+        #[arg(ignore_case = true)]
         artefact: Artefact,
     },
 }
@@ -113,6 +116,7 @@ enum Switch {
 #[derive(Clone, Copy, Debug, ValueEnum)]
 enum Aqm {
     Auto,
+    #[value(alias = "fq_codel")]
     FqCodel,
     Off,
 }
@@ -158,9 +162,15 @@ pub struct ServeArgs {
     /// Queue pairs, up to 128, each with a thread [default: 1, or one for each --tap-fd]
     #[arg(long, value_name = "N", value_parser = value_parser!(u16).range(1..=i64::from(MAX_PAIRS)))]
     queue_pairs: Option<u16>,
+    /// The guest's address, for front ends that ask the backend for it [default: none]
+    #[arg(long, value_name = "ADDRESS", value_parser = values::mac)]
+    mac: Option<MacAddr6>,
+    /// Offer only these: csum, tso, tso4, tso6, ecn, ufo, uso, each also as guest_* or host_*; or none
+    #[arg(long, value_name = "LIST", default_value = "all", value_parser = offloads::parse)]
+    offloads: OffloadList,
 
     /// Set IFF_BACKPRESSURE: auto where the kernel has it; on fails where it has not
-    #[arg(long, value_name = "MODE", default_value = "auto")]
+    #[arg(long, value_name = "MODE", ignore_case = true, default_value = "auto")]
     backpressure: Switch,
     /// Frames in the TAP's ring [default: 64 on a TAP created with backpressure, else unchanged]
     #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..=32_767))]
@@ -172,20 +182,20 @@ pub struct ServeArgs {
     #[arg(long, value_name = "LIMIT", default_value = "auto", value_parser = values::limit)]
     rx_limit: LimitMode,
     /// The built-in fair queue: auto where backpressure cannot be had
-    #[arg(long, value_name = "MODE", default_value = "auto")]
+    #[arg(long, value_name = "MODE", ignore_case = true, default_value = "auto")]
     aqm: Aqm,
     /// Stop holding frames for a guest that is stuck or too slow for this long, or off
     #[arg(long, value_name = "DURATION", default_value = "2s", value_parser = values::timeout)]
     stall_timeout: Timeout,
 
     /// How the TAP is read and written: auto is uring where that works
-    #[arg(long, value_name = "MODE", default_value = "auto")]
+    #[arg(long, value_name = "MODE", ignore_case = true, default_value = "auto")]
     io: Io,
     /// The most frames in a batch, up to 64
     #[arg(long, value_name = "N", default_value = "64", value_parser = values::batch)]
     batch: NonZeroU8,
     /// Merge and split runs of TCP and UDP frames; the host then sees and counts large frames
-    #[arg(long, value_name = "MODE", default_value = "off")]
+    #[arg(long, value_name = "MODE", ignore_case = true, default_value = "off")]
     coalesce: Toggle,
     /// Spin for this long after each frame before sleeping, such as 50us; up to 1s
     #[arg(long, value_name = "DURATION", value_parser = values::busy_poll)]
@@ -195,7 +205,7 @@ pub struct ServeArgs {
     cpus: Option<CpuList>,
 
     /// Drop capabilities and filter system calls after set-up; off is for debugging
-    #[arg(long, value_name = "MODE", default_value = "on")]
+    #[arg(long, value_name = "MODE", ignore_case = true, default_value = "on")]
     sandbox: Toggle,
     /// Print the backend's capabilities as JSON, for management tools, and exit
     #[arg(long = "print-capabilities")]
@@ -235,6 +245,8 @@ impl ServeArgs {
             busy_poll: self.busy_poll.filter(|duration| !duration.is_zero()),
             cpus: self.cpus.map(|list| list.0).unwrap_or_default(),
             coalesce: self.coalesce == Toggle::On,
+            offloads: self.offloads.0,
+            mac: self.mac.map(MacAddr6::into_array),
             sandbox: self.sandbox == Toggle::On,
         })
     }

@@ -2,6 +2,7 @@
 
 mod args;
 mod check;
+mod offloads;
 mod stats;
 mod values;
 

@@ -3,6 +3,7 @@
 use std::num::NonZeroU8;
 use std::time::Duration;
 
+use macaddr::MacAddr6;
 use nix::sched::CpuSet;
 use nix::unistd::{Gid, Group};
 
@@ -24,7 +25,7 @@ fn duration(text: &str) -> Result<Duration, String> {
 }
 
 pub fn timeout(text: &str) -> Result<Timeout, String> {
-    match text {
+    match &*text.to_lowercase() {
         "off" => Ok(Timeout(None)),
         _ => match duration(text).map_err(|expected| expected + ", or off")? {
             Duration::ZERO => Err(
@@ -43,7 +44,7 @@ pub fn busy_poll(text: &str) -> Result<Duration, String> {
 }
 
 pub fn limit(text: &str) -> Result<LimitMode, String> {
-    match text {
+    match &*text.to_lowercase() {
         "auto" => Ok(LimitMode::Auto),
         "off" => Ok(LimitMode::Off),
         _ => text
@@ -91,9 +92,17 @@ pub fn device_name(text: &str) -> Result<String, String> {
 pub fn qdisc_kind(text: &str) -> Result<String, String> {
     let allowed = |character: char| character.is_ascii_alphanumeric() || "_-".contains(character);
     if (1..libc::IFNAMSIZ).contains(&text.len()) && text.chars().all(allowed) {
-        Ok(text.replace('-', "_"))
+        Ok(text.replace('-', "_").to_lowercase())
     } else {
         Err("expected a kind alone, such as fq_codel or pfifo; set its parameters with tc".into())
+    }
+}
+
+pub fn mac(text: &str) -> Result<MacAddr6, String> {
+    match text.trim().parse::<MacAddr6>() {
+        Ok(mac) if mac.is_unicast() && !mac.is_nil() => Ok(mac),
+        Ok(_) => Err("a card's address is not zero, and its first byte is even".into()),
+        Err(_) => Err("expected six bytes in hexadecimal, such as 52:54:00:12:34:56".into()),
     }
 }
 

@@ -9,6 +9,7 @@ use nix::unistd::Gid;
 
 use crate::flow::LimitMode;
 use crate::tap::{Engine, Queueing, Source};
+use crate::vhost::OffloadSet;
 
 /// Where front ends come from.
 #[derive(Clone, Debug)]
@@ -34,6 +35,9 @@ pub struct Config {
     pub engine: Option<Engine>,
     pub batch: NonZeroU8,
     pub coalesce: bool,
+    /// `None` for all that the kernel has.
+    pub offloads: Option<OffloadSet>,
+    pub mac: Option<[u8; 6]>,
     pub busy_poll: Option<Duration>,
     pub cpus: Vec<usize>,
     pub sandbox: bool,

@@ -69,6 +69,7 @@ impl Control {
     }
 
     fn serve(&mut self) -> Result<(), Error> {
+        self.device.follow_link();
         loop {
             if self.connection.is_none() {
                 self.connect();
@@ -76,7 +77,10 @@ impl Control {
             if !self.serve_front_end()? {
                 return Ok(());
             }
-            let [signalled, news, stats] = self.wait()?;
+            if let Some(connection) = &mut self.connection {
+                connection.serve_command(&mut self.device)?;
+            }
+            let [signalled, news, link, stats] = self.wait()?;
             if signalled {
                 log::info!("stopping on a signal");
                 return Ok(());
@@ -85,14 +89,18 @@ impl Control {
                 self.news.read().map_err(io::Error::from)?;
                 self.device.follow_workers()?;
             }
+            if link {
+                let link = self.device.follow_link();
+                self.connection.iter().for_each(|connection| connection.follow_link(link));
+            }
             if stats || self.stats_blocked {
                 self.send_stats()?;
             }
         }
     }
 
-    /// Sleeps, and returns whether a signal, a worker or a reader of statistics is waiting.
-    fn wait(&self) -> io::Result<[bool; 3]> {
+    /// Sleeps, and returns whether a signal, a worker, the link or a reader of statistics has news.
+    fn wait(&self) -> io::Result<[bool; 4]> {
         let front_end = match (&self.connection, &self.front_ends) {
             _ if self.front_end_blocked => None,
             (Some(connection), _) => Some(connection.as_fd()),
@@ -100,7 +108,10 @@ impl Control {
             (None, _) => None,
         };
         let stats = self.stats.as_ref().filter(|_| !self.stats_blocked).map(AsFd::as_fd);
-        let sources = [Some(self.signals.as_fd()), Some(self.news.as_fd()), stats, front_end];
+        let kick = self.connection.as_ref().and_then(Connection::command_kick);
+        let [signals, news, link] =
+            [self.signals.as_fd(), self.news.as_fd(), self.device.link_news()].map(Some);
+        let sources = [signals, news, link, stats, front_end, kick.as_ref().map(AsFd::as_fd)];
         let mut polled: Vec<_> =
             sources.iter().flatten().map(|fd| PollFd::new(*fd, PollFlags::POLLIN)).collect();
         let retry = front_end.is_none() || self.stats_blocked || self.settling;
@@ -109,7 +120,7 @@ impl Control {
             Err(errno) => return Err(errno.into()),
         }
         let ready = |index: usize| polled[index].any().unwrap_or(false);
-        Ok([ready(0), ready(1), stats.is_some() && ready(2)])
+        Ok([ready(0), ready(1), ready(2), stats.is_some() && ready(3)])
     }
 
     fn connect(&mut self) {

@@ -26,6 +26,8 @@ pub enum Error {
     BadSocket { fd: RawFd, source: io::Error },
     #[error("--io uring cannot be met: {0}; allow io_uring, use a newer kernel, or pass --io auto")]
     NoUring(io::Error),
+    #[error("--offloads cannot be met: this kernel's TAP lacks {0}; leave that out")]
+    NoOffload(String),
     #[error("cannot enter the sandbox: {0}; --sandbox off runs without it")]
     Sandbox(Box<dyn std::error::Error + Send + Sync>),
     #[error("the front end broke the protocol")]

@@ -113,10 +113,10 @@ pub fn restrict_system_calls(dials: bool) -> Result<()> {
     // The stricter of two filters wins.
     let mut rules = unconditional(&[ALLOWED, DENIED].concat());
     rules.insert(libc::SYS_tgkill, one_of(0, &[std::process::id().into()])?);
-    rules.insert(
-        libc::SYS_ioctl,
-        one_of(1, &[&RUNTIME_REQUESTS[..], &[libc::FIONREAD, libc::FIONBIO]].concat())?,
-    );
+    // The C libraries disagree on the type of a request, of which the kernel takes 32 bits.
+    let requests = RUNTIME_REQUESTS.iter().chain(&[libc::FIONREAD, libc::FIONBIO]);
+    let low_word = |request: &libc::Ioctl| Ok(u64::try_from(i128::from(*request) & 0xffff_ffff)?);
+    rules.insert(libc::SYS_ioctl, one_of(1, &requests.map(low_word).collect::<Result<Vec<_>>>()?)?);
     rules.insert(
         libc::SYS_fcntl,
         one_of(1, &[libc::F_GETFD, libc::F_GETFL, libc::F_SETFL, libc::F_DUPFD_CLOEXEC].map(int))?,

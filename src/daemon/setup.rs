@@ -18,7 +18,7 @@ use crate::offload::Coalescing;
 use crate::stats::Modes;
 use crate::tap::diagnosis::{self, Severity};
 use crate::tap::{Backpressure, Engine, Offloads, Source, Tap};
-use crate::vhost::Device;
+use crate::vhost::{Card, Device, OffloadSet};
 use crate::worker::{Settings, Worker};
 
 /// Runs the backend until it is told to stop.
@@ -32,7 +32,7 @@ pub fn serve(config: &Config) -> Result<(), Error> {
     let stats = stats_socket.map(|path| Listener::bind(&path, config.socket_group)).transpose()?;
 
     let mut tap = Tap::open(&config.tap, config.backpressure, &mut inherited)?;
-    let settings = settings(config, &tap)?;
+    let (settings, card) = (settings(config, &tap)?, card(config, &tap)?);
     let backpressure = tap.backpressure() == Backpressure::On;
     tap.configure(
         &config.queueing,
@@ -52,7 +52,7 @@ pub fn serve(config: &Config) -> Result<(), Error> {
     let workers = queues
         .map(|(pair, queue)| Worker::spawn(pair, queue.clone(), settings.clone(), news.clone()));
     let workers = workers.collect::<Result<_, _>>()?;
-    let device = Device::new(tap, workers, settings.coalescing)?;
+    let device = Device::new(tap, card, workers, settings.coalescing)?;
     if let Err(error) = sd_notify::notify(false, &[NotifyState::Ready]) {
         log::warn!("cannot tell the service manager that the backend is ready: {error}");
     }
@@ -70,7 +70,7 @@ fn take_signals() -> io::Result<SignalFd> {
     Ok(SignalFd::with_flags(&signals, SfdFlags::SFD_CLOEXEC)?)
 }
 
-/// A pair takes about eleven descriptors and a memory region one, so the usual 1024 can be too few.
+/// A pair takes about fifteen descriptors and a memory region one, so the usual 1024 can be too few.
 fn raise_descriptor_limit() {
     if let Ok((_, hard)) = getrlimit(Resource::RLIMIT_NOFILE) {
         // If this fails, running out of descriptors is reported when it happens.
@@ -114,6 +114,15 @@ fn settings(config: &Config, tap: &Tap) -> Result<Settings, Error> {
         busy_poll: config.busy_poll,
         cpus: config.cpus.clone(),
     })
+}
+
+fn card(config: &Config, tap: &Tap) -> Result<Card, Error> {
+    let offloads = config.offloads.unwrap_or(OffloadSet::both(tap.supported_offloads()));
+    let lacking = (offloads.to_guest | offloads.from_guest) - tap.supported_offloads();
+    if let Some((name, _)) = lacking.iter_names().next() {
+        return Err(Error::NoOffload(name.to_lowercase()));
+    }
+    Ok(Card { pairs: tap.queues().len().try_into().unwrap_or(u16::MAX), offloads, mac: config.mac })
 }
 
 fn modes(config: &Config, settings: &Settings, backpressure: bool) -> Modes {

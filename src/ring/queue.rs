@@ -25,6 +25,10 @@ const DESCRIPTOR: usize = 16;
 const AVAIL_ENTRY: usize = 2;
 const USED_ENTRY: usize = 8;
 
+pub fn used_ring_len(size: u16) -> usize {
+    RING_HEADER + usize::from(size) * USED_ENTRY + RING_FOOTER
+}
+
 /// Why a ring is put out of service.
 #[derive(Clone, Copy, Debug, thiserror::Error)]
 enum Fault {
@@ -74,7 +78,6 @@ struct Layout<'a> {
 impl<'a> Layout<'a> {
     fn new(queue: &impl QueueT, memory: &'a GuestMemoryMmap) -> Option<Self> {
         let size = usize::from(queue.size());
-        let ring_len = |entry| RING_HEADER + size * entry + RING_FOOTER;
         let area = |address: u64, len: usize| {
             let bytes = memory.get_slice(GuestAddress(address), len).ok()?;
             Some((address..address + len as u64, bytes))
@@ -91,8 +94,8 @@ impl<'a> Layout<'a> {
             })
         };
         let (table, _) = area(queue.desc_table(), size * DESCRIPTOR)?;
-        let (avail, _) = area(queue.avail_ring(), ring_len(AVAIL_ENTRY))?;
-        let (used, used_bytes) = area(queue.used_ring(), ring_len(USED_ENTRY))?;
+        let (avail, _) = area(queue.avail_ring(), RING_HEADER + size * AVAIL_ENTRY + RING_FOOTER)?;
+        let (used, used_bytes) = area(queue.used_ring(), used_ring_len(queue.size()))?;
         if [&table, &avail].iter().any(|area| area.start < used.end && used.start < area.end) {
             return None;
         }
@@ -132,7 +135,9 @@ impl<'a> Ring<'a> {
             return None;
         };
         let ring_size = vring.get_queue().size();
+        // Front ends differ in the base that they send, and the used index is always right.
         let next_used = signals.used.index.load(Ordering::Acquire);
+        vring.get_queue_mut().set_next_avail(next_used);
         Some(Self {
             walker: Walker { memory: context.memory, access: context.access, ring_size, areas },
             vring,
@@ -259,7 +264,7 @@ impl<'a> Ring<'a> {
         self.published = self.next_used;
         self.mark_used_ring();
         if interrupt {
-            // The only failure of an eventfd is a full counter, which is an interrupt pending.
+            // A descriptor that is full has an interrupt pending.
             let _ = self.vring.signal_used_queue();
             self.context.stats.interrupts.add(1);
         }

@@ -4,12 +4,14 @@
 use std::collections::BTreeMap;
 use std::fs::File;
 use std::io::{self, Write};
+use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 
 use libc::sock_filter;
 use netlink_packet_route::tc::TcHandle;
 
 use super::diagnosis::{self, Finding};
+use super::monitor::{LinkState, Monitor};
 use super::netlink::{Kind, Link, Netlink};
 use super::open::{self, Backpressure, Opened, Source};
 use super::{Error, HEADER_LEN, Offloads, Queueing, Shedding, filter, ioctl};
@@ -23,6 +25,8 @@ pub struct Tap {
     netlink: Netlink,
     /// The device as it was found.
     link: Link,
+    monitor: Monitor,
+    link_state: LinkState,
     created: bool,
     backpressure: Backpressure,
     supported: Offloads,
@@ -45,10 +49,13 @@ impl Tap {
         inherited: &mut Inherited,
     ) -> Result<Self, Error> {
         let netlink = Netlink::open().map_err(Error::during("open", "a netlink socket"))?;
+        let monitor = Monitor::open().map_err(Error::during("open", "a netlink socket"))?;
         let Opened { queues, link, created, backpressure } =
             open::open(&netlink, source, backpressure, inherited)?;
         let mut tap = Self {
             netlink,
+            monitor,
+            link_state: LinkState::from(&link),
             link,
             created,
             backpressure,
@@ -126,6 +133,24 @@ impl Tap {
 
     pub fn mtu(&self) -> io::Result<u32> {
         Ok(self.netlink.link(self.link.index)?.mtu)
+    }
+
+    pub fn link_state(&self) -> LinkState {
+        self.link_state
+    }
+
+    pub fn link_news(&self) -> BorrowedFd<'_> {
+        self.monitor.as_fd()
+    }
+
+    /// Takes the kernel's news. A link that is out of sight keeps its last state.
+    pub fn follow_link(&mut self) -> LinkState {
+        if self.monitor.concerns(self.link.index)
+            && let Ok(link) = self.netlink.link(self.link.index)
+        {
+            self.link_state = LinkState::from(&link);
+        }
+        self.link_state
     }
 
     pub fn diagnose(&self) -> io::Result<Vec<Finding>> {

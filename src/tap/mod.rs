@@ -8,6 +8,7 @@ mod header;
 mod holders;
 mod io;
 mod ioctl;
+mod monitor;
 mod netlink;
 mod open;
 mod queueing;
@@ -20,5 +21,6 @@ pub use header::{
 };
 pub use io::{Batch, Engine, MAX_BATCH, Outcome, QueueIo, UNREGISTER_FILES};
 pub use ioctl::RUNTIME_REQUESTS;
+pub use monitor::LinkState;
 pub use open::{Backpressure, Source};
 pub use queueing::Queueing;

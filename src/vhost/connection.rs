@@ -1,9 +1,12 @@
 //! One front end's connection: pause, apply a message, resume.
 //!
-//! The `vhost` crate decodes all messages but four. It refuses SET_VRING_ENABLE before
-//! SET_FEATURES, which is when QEMU sends it, and it lacks SEND_RARP, NET_SET_MTU and SET_LOG_FD.
+//! The `vhost` crate decodes most messages. It refuses SET_VRING_ENABLE before SET_FEATURES, which
+//! is when QEMU sends it, and the padded SET_MEM_TABLE of User-mode Linux. It lacks SEND_RARP,
+//! NET_SET_MTU and SET_LOG_FD, and would block on the channel for the backend's requests.
 
-use std::io;
+use std::fmt::Arguments;
+use std::fs::File;
+use std::io::{self, Read};
 use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::net::UnixStream;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
@@ -17,11 +20,15 @@ use vhost::vhost_user::{
     VhostUserProtocolFeatures,
 };
 
-use super::announce;
+use super::descriptors::{notifier, notify};
 use super::error::{Fatal, Violation};
 use super::message::{Message, Peeked, Scope};
 use super::session::Session;
+use super::{announce, memory};
+use crate::ring::CommandRing;
 use crate::stats::FrontEnd;
+use crate::tap::LinkState;
+use crate::worker::RingId;
 
 /// How long a front end may leave a message unfinished, or its replies unread.
 const PATIENCE: Duration = Duration::from_secs(5);
@@ -52,6 +59,7 @@ pub trait DeviceControl {
     fn follow(&mut self, session: &Session) -> Result<(), Fatal>;
     fn announce(&mut self, frame: &[u8]);
     fn check_mtu(&mut self, mtu: u16);
+    fn warn(&self, message: Arguments<'_>);
 }
 
 pub struct Connection {
@@ -61,6 +69,8 @@ pub struct Connection {
     waiting_since: Option<Instant>,
     /// Until then, the workers stay paused unless another message comes.
     settling_until: Option<Instant>,
+    /// The control ring on which the driver has made its choices.
+    control_ring: Option<RingId>,
 }
 
 impl Connection {
@@ -70,11 +80,62 @@ impl Connection {
         setsockopt(&socket, sockopt::OobInline, &true)?;
         let session = Arc::new(Mutex::new(session));
         let decoder = BackendReqHandler::from_stream(socket.try_clone()?, session.clone());
-        Ok(Self { socket, decoder, session, waiting_since: None, settling_until: None })
+        Ok(Self {
+            socket,
+            decoder,
+            session,
+            waiting_since: None,
+            settling_until: None,
+            control_ring: None,
+        })
     }
 
     pub fn summary(&self) -> FrontEnd {
         self.session().summary()
+    }
+
+    pub fn follow_link(&self, link: LinkState) {
+        self.session().follow_link(link);
+    }
+
+    /// What becomes readable when the driver may have a command.
+    pub fn command_kick(&self) -> Option<Arc<File>> {
+        let session = self.session();
+        session.control_ring().filter(|_| self.settling_until.is_none())?.0.kick().cloned()
+    }
+
+    /// Carries out the driver's next command, if it has one. The answer follows the effect.
+    pub fn serve_command(&mut self, device: &mut impl DeviceControl) -> Result<(), Fatal> {
+        let Some(kick) = self.command_kick() else { return Ok(()) };
+        let _ = (&*kick).read(&mut [0; 8]);
+        let mut session = self.session.lock().unwrap_or_else(PoisonError::into_inner);
+        let Some((_, plan)) = session.control_ring() else { return Ok(()) };
+        let (memory, log) = (session.memory.memory(), plan.log.as_ref());
+        let log = log.map(|(log, address)| (&**log, *address));
+        let ring = CommandRing { vring: &plan.vring, memory: &memory, log };
+
+        // A ring that is started again with answers in it has only been suspended.
+        let new_driver = self.control_ring.replace(plan.id) != Some(plan.id) && ring.is_new();
+        let before = session.choices.filter(|_| !new_driver).unwrap_or_default();
+        let command = ring.next();
+        let bytes = command.iter().flatten().next().map(|command| &command.bytes);
+        let after =
+            bytes.and_then(|bytes| before.after(bytes, session.accepted(), session.pairs()));
+        let choices = after.or(Some(before));
+        if std::mem::replace(&mut session.choices, choices) != choices {
+            device.pause(Scope::Everybody)?;
+            device.follow(&session)?;
+        }
+        let answer = |command| ring.answer(&command, after.is_some());
+        match command.and_then(|command| command.map(answer).transpose()) {
+            // One kick may stand for several commands.
+            Ok(Some(())) => notify(&kick),
+            Ok(None) => {}
+            Err(error) => {
+                device.warn(format_args!("control ring stopped until it is reset: {error}"))
+            }
+        }
+        Ok(())
     }
 
     /// Handles the next message, if it is all there. Never waits for the front end.
@@ -143,6 +204,20 @@ impl Connection {
                 self.session().mtu = mtu;
                 mtu.map(|mtu| device.check_mtu(mtu)).ok_or(Violation::Value(value).into())
             }
+            FrontendReq::SET_MEM_TABLE => {
+                let (body, files) =
+                    message.take(&self.socket).map_err(VhostError::ReqHandlerError)?;
+                match memory::parse_table(&body, files.len()) {
+                    Some(regions) => self.session().set_mem_table(&regions, files, None).map(drop),
+                    None => Err(Violation::Malformed.into()),
+                }
+            }
+            FrontendReq::SET_BACKEND_REQ_FD => {
+                let (_, files) = message.take(&self.socket).map_err(VhostError::ReqHandlerError)?;
+                let channel = <[File; 1]>::try_from(files).map_err(|_| Violation::Malformed);
+                let channel = channel.and_then(|[file]| notifier(file)).map_err(Into::into);
+                channel.map(|channel| self.session().config.channel = Some(channel))
+            }
             // It offers a way to say that the log has changed, which no front end relies on.
             FrontendReq::SET_LOG_FD => {
                 message.read::<0>(&self.socket).map(drop).map_err(VhostError::ReqHandlerError)
@@ -188,10 +263,7 @@ fn describe(error: VhostError) -> String {
         VhostError::InvalidMessage
         | VhostError::InvalidParam
         | VhostError::IncorrectFds
-        | VhostError::SocketRetry(_) => {
-            "its size, its contents or its number of descriptors is wrong".into()
-        }
-
+        | VhostError::SocketRetry(_) => Violation::Malformed.to_string(),
         other => other.to_string(),
     }
 }

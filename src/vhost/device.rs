@@ -1,14 +1,18 @@
 //! The TAP and its workers, which outlive each connection and follow its session.
 
+use std::fmt::Arguments;
+use std::os::fd::BorrowedFd;
+
 use super::connection::DeviceControl;
 use super::error::Fatal;
+use super::features::Card;
 use super::health::{Change, HealthLog};
 use super::message::Scope;
 use super::session::Session;
 use crate::flow::Health;
 use crate::offload::Coalescing;
 use crate::stats::{ControlStats, DropReason, PairStats, TapStats, Throttle};
-use crate::tap::{Offloads, Shedding, Tap};
+use crate::tap::{LinkState, Offloads, Shedding, Tap};
 use crate::worker::{self, Plan, Status, Worker};
 
 /// A qdisc refills the TAP's ring in a softirq, which may lag. It gets this many chances to empty.
@@ -16,6 +20,7 @@ const DRAIN_ROUNDS: usize = 20;
 
 pub struct Device {
     tap: Tap,
+    card: Card,
     workers: Vec<Worker>,
     carrier: bool,
     coalescing: Coalescing,
@@ -33,12 +38,18 @@ pub struct Device {
 }
 
 impl Device {
-    pub fn new(tap: Tap, workers: Vec<Worker>, coalescing: Coalescing) -> Result<Self, Fatal> {
+    pub fn new(
+        tap: Tap,
+        card: Card,
+        workers: Vec<Worker>,
+        coalescing: Coalescing,
+    ) -> Result<Self, Fatal> {
         let mut device = Self {
             warnings: Throttle::new(tap.name().into()),
             notices: Throttle::new(tap.name().into()),
             health: vec![HealthLog::default(); workers.len()],
             tap,
+            card,
             workers,
             carrier: false,
             coalescing,
@@ -53,7 +64,16 @@ impl Device {
     }
 
     pub fn new_session(&self) -> Session {
-        Session::new(self.workers.len(), self.tap.supported_offloads())
+        Session::new(&self.card, self.tap.link_state())
+    }
+
+    /// What becomes readable when the TAP's link may have changed.
+    pub fn link_news(&self) -> BorrowedFd<'_> {
+        self.tap.link_news()
+    }
+
+    pub fn follow_link(&mut self) -> LinkState {
+        self.tap.follow_link()
     }
 
     /// The front end has gone: its frames are discarded, and the TAP shows no carrier.
@@ -189,6 +209,10 @@ impl DeviceControl for Device {
             Ok(()) => self.stats.announcements += 1,
             Err(error) => self.warnings.warn(format_args!("cannot announce the guest: {error}")),
         }
+    }
+
+    fn warn(&self, message: Arguments<'_>) {
+        self.warnings.warn(message);
     }
 
     fn check_mtu(&mut self, mtu: u16) {

@@ -7,26 +7,32 @@ use crate::worker;
 /// The front end broke the protocol. That costs its connection.
 #[derive(Debug, thiserror::Error)]
 pub enum Violation {
-    #[error("there is no ring {0}; start the backend with more --queue-pairs")]
-    NoSuchRing(u32),
+    #[error(
+        "there is no ring {ring}, since the backend has {pairs} queue pair(s); start it with more --queue-pairs"
+    )]
+    NoSuchRing { ring: u32, pairs: usize },
+    #[error("its size, its contents or its number of descriptors is wrong")]
+    Malformed,
     #[error("ring size {0} is not a power of two up to 32768")]
     RingSize(u32),
     #[error("ring base {0} is not a 16-bit index")]
     RingBase(u32),
-    #[error("the ring is running")]
-    RingRunning,
     #[error("the ring is started before its size and addresses are set")]
     RingIncomplete,
     #[error("a ring is misaligned")]
     RingAlignment,
     #[error(
-        "ring address {0:#x} is not in shared memory; start QEMU with -object memory-backend-memfd,share=on"
+        "ring address {0:#x} is not in shared memory; share the guest's memory, in QEMU with -object memory-backend-memfd,share=on"
     )]
     RingUnshared(u64),
     #[error("a ring without a kick descriptor would have to be polled, which is not supported")]
     NoKick,
     #[error("the descriptor is not an eventfd")]
     NotEventFd,
+    #[error("the descriptor is not an eventfd, a pipe or a socket")]
+    NotNotifier,
+    #[error("cannot keep its descriptor: {0}")]
+    Descriptor(io::Error),
     #[error("feature bits {0:#x} were not offered")]
     Features(u64),
     #[error("a region of {size} bytes at offset {offset} is larger than its file of {file} bytes")]

@@ -1,7 +1,7 @@
 //! The virtio and vhost-user features that are offered, and what accepting them means.
 
 use vhost::vhost_user::{VhostUserProtocolFeatures as Protocol, VhostUserVirtioFeatures};
-use virtio_bindings::virtio_config::{VIRTIO_F_ANY_LAYOUT, VIRTIO_F_VERSION_1};
+use virtio_bindings::virtio_config::{VIRTIO_F_ANY_LAYOUT, VIRTIO_F_IN_ORDER, VIRTIO_F_VERSION_1};
 use virtio_bindings::virtio_net::*;
 use virtio_bindings::virtio_ring::{VIRTIO_RING_F_EVENT_IDX, VIRTIO_RING_F_INDIRECT_DESC};
 
@@ -13,6 +13,8 @@ pub const PROTOCOL: Protocol = Protocol::MQ
     .union(Protocol::RARP)
     .union(Protocol::REPLY_ACK)
     .union(Protocol::MTU)
+    .union(Protocol::BACKEND_REQ)
+    .union(Protocol::CONFIG)
     .union(Protocol::CONFIGURE_MEM_SLOTS);
 
 /// Without `num_buffers`.
@@ -23,7 +25,9 @@ bitflags::bitflags! {
     pub struct Features: u64 {
         const CSUM = 1 << VIRTIO_NET_F_CSUM;
         const GUEST_CSUM = 1 << VIRTIO_NET_F_GUEST_CSUM;
+        const CTRL_GUEST_OFFLOADS = 1 << VIRTIO_NET_F_CTRL_GUEST_OFFLOADS;
         const MTU = 1 << VIRTIO_NET_F_MTU;
+        const MAC = 1 << VIRTIO_NET_F_MAC;
         const GUEST_TSO4 = 1 << VIRTIO_NET_F_GUEST_TSO4;
         const GUEST_TSO6 = 1 << VIRTIO_NET_F_GUEST_TSO6;
         const GUEST_ECN = 1 << VIRTIO_NET_F_GUEST_ECN;
@@ -33,6 +37,8 @@ bitflags::bitflags! {
         const HOST_ECN = 1 << VIRTIO_NET_F_HOST_ECN;
         const HOST_UFO = 1 << VIRTIO_NET_F_HOST_UFO;
         const MRG_RXBUF = 1 << VIRTIO_NET_F_MRG_RXBUF;
+        const STATUS = 1 << VIRTIO_NET_F_STATUS;
+        const CTRL_VQ = 1 << VIRTIO_NET_F_CTRL_VQ;
         const GUEST_ANNOUNCE = 1 << VIRTIO_NET_F_GUEST_ANNOUNCE;
         const MQ = 1 << VIRTIO_NET_F_MQ;
         const LOG_ALL = VhostUserVirtioFeatures::LOG_ALL.bits();
@@ -41,6 +47,7 @@ bitflags::bitflags! {
         const EVENT_IDX = 1 << VIRTIO_RING_F_EVENT_IDX;
         const PROTOCOL_FEATURES = VhostUserVirtioFeatures::PROTOCOL_FEATURES.bits();
         const VERSION_1 = 1 << VIRTIO_F_VERSION_1;
+        const IN_ORDER = 1 << VIRTIO_F_IN_ORDER;
         const GUEST_USO4 = 1 << VIRTIO_NET_F_GUEST_USO4;
         const GUEST_USO6 = 1 << VIRTIO_NET_F_GUEST_USO6;
         const HOST_USO = 1 << VIRTIO_NET_F_HOST_USO;
@@ -57,11 +64,43 @@ const OFFLOADS: [(Offloads, Features, Features); 6] = [
     (Offloads::USO, Features::GUEST_USO4.union(Features::GUEST_USO6), Features::HOST_USO),
 ];
 
+/// The offloads for each direction.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct OffloadSet {
+    pub to_guest: Offloads,
+    pub from_guest: Offloads,
+}
+
+impl OffloadSet {
+    pub fn both(offloads: Offloads) -> Self {
+        Self { to_guest: offloads, from_guest: offloads }
+    }
+}
+
+/// The card that each front end is offered.
+#[derive(Clone, Copy, Debug)]
+pub struct Card {
+    pub pairs: u16,
+    pub offloads: OffloadSet,
+    pub mac: Option<[u8; 6]>,
+}
+
+impl Card {
+    pub fn features(&self) -> Features {
+        let mut features = Features::all();
+        features.set(Features::MAC, self.mac.is_some());
+        for (offload, guest, host) in OFFLOADS {
+            features.set(guest, self.offloads.to_guest.contains(offload));
+            features.set(host, self.offloads.from_guest.contains(offload));
+        }
+        features
+    }
+}
+
 impl Features {
-    /// Everything but the offloads that the kernel lacks.
-    pub fn offered(supported: Offloads) -> Self {
-        let missing = OFFLOADS.iter().filter(|(offload, ..)| !supported.contains(*offload));
-        missing.fold(Self::all(), |features, (_, guest, host)| features - *guest - *host)
+    /// Those that say what the guest can receive.
+    pub fn receive_offloads(self) -> Self {
+        self & OFFLOADS.iter().map(|(_, guest, _)| *guest).collect()
     }
 
     /// What the guest can receive. An offload counts only with those that it depends on.
@@ -93,7 +132,8 @@ mod tests {
 
     #[test]
     fn an_offload_that_the_kernel_lacks_is_not_offered() {
-        let missing = Features::all() - Features::offered(Offloads::all() - Offloads::USO);
+        let offloads = OffloadSet::both(Offloads::all() - Offloads::USO);
+        let missing = Features::all() - Card { pairs: 1, offloads, mac: Some([2; 6]) }.features();
         assert_eq!(missing, Features::GUEST_USO4 | Features::GUEST_USO6 | Features::HOST_USO);
     }
 

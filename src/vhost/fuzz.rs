@@ -14,11 +14,10 @@ use vmm_sys_util::sock_ctrl_msg::ScmSocket;
 use super::connection::DeviceControl;
 use super::message::Scope;
 use super::session::Session;
-use super::{Connection, Fatal, Progress};
+use super::{Card, Connection, Fatal, OffloadSet, Progress};
 use crate::fuzzing::{Number, next};
-use crate::tap::Offloads;
+use crate::tap::{LinkState, Offloads};
 
-const PAIRS: usize = 2;
 const MEMORY: u64 = 1 << 16;
 
 /// Stands in for the TAP and the workers.
@@ -30,7 +29,7 @@ impl DeviceControl for NoDevice {
     }
 
     fn follow(&mut self, session: &Session) -> Result<(), Fatal> {
-        (0..PAIRS).for_each(|pair| drop(session.plan(pair)));
+        (0..session.pairs()).for_each(|pair| drop(session.plan(pair)));
         Ok(())
     }
 
@@ -39,6 +38,8 @@ impl DeviceControl for NoDevice {
     }
 
     fn check_mtu(&mut self, _: u16) {}
+
+    fn warn(&self, _: std::fmt::Arguments<'_>) {}
 }
 
 /// Sends the messages that `input` describes. No call may block, and the connection must end.
@@ -46,7 +47,9 @@ pub fn messages(input: &[u8]) {
     let mut input = Unstructured::new(input);
     let (mut ours, theirs) = UnixStream::pair().unwrap();
     ours.set_nonblocking(true).unwrap();
-    let mut connection = Connection::new(theirs, Session::new(PAIRS, Offloads::all())).unwrap();
+    let card = Card { pairs: 2, offloads: OffloadSet::both(Offloads::all()), mac: None };
+    let session = Session::new(&card, LinkState { up: true, mtu: 1500 });
+    let mut connection = Connection::new(theirs, session).unwrap();
     let memory = File::from(memfd_create("fuzz", MFdFlags::MFD_CLOEXEC).unwrap());
     memory.set_len(MEMORY).unwrap();
     let event = OwnedFd::from(EventFd::new().unwrap());
@@ -76,6 +79,7 @@ pub fn messages(input: &[u8]) {
         ) {
             return;
         }
+        connection.serve_command(&mut NoDevice).unwrap();
         let _ = ours.read(&mut [0; 256]);
     }
     ours.shutdown(Shutdown::Both).unwrap();

@@ -16,7 +16,7 @@ use super::error::Violation;
 use super::features::{Features, PROTOCOL};
 use super::memory::{self, MAX_REGIONS, MemoryTable};
 use super::session::Session;
-use super::vring::Vring;
+use super::vring::{Enablement, Vring};
 use crate::ring::DirtyLog;
 
 fn unsupported<T>() -> Result<T> {
@@ -44,7 +44,7 @@ impl VhostUserBackendReqHandlerMut for Session {
 
     /// Deprecated. The specification suggests disabling all rings.
     fn reset_owner(&mut self) -> Result<()> {
-        self.rings.iter_mut().for_each(|ring| ring.enabled = Some(false));
+        self.rings.iter_mut().for_each(|ring| ring.enablement = Enablement::Parked);
         Ok(())
     }
 
@@ -68,9 +68,10 @@ impl VhostUserBackendReqHandlerMut for Session {
         Ok(())
     }
 
-    /// Front ends of network devices compare this with their number of pairs.
+    /// Most front ends take this as a count of rings. QEMU takes it as one of pairs, and so learns
+    /// only from a ring that does not exist that it has asked for too many.
     fn get_queue_num(&mut self) -> Result<u64> {
-        Ok(self.rings.len() as u64 / 2)
+        Ok(self.rings.len() as u64)
     }
 
     fn set_mem_table(
@@ -156,19 +157,20 @@ impl VhostUserBackendReqHandlerMut for Session {
     }
 
     fn set_vring_enable(&mut self, index: u32, enable: bool) -> Result<()> {
-        self.ring(index)?.enabled = Some(enable);
+        Ok(self.enable(index, enable)?)
+    }
+
+    fn get_config(&mut self, offset: u32, len: u32, _: VhostUserConfigFlags) -> Result<Vec<u8>> {
+        let driver_runs = self.driver_runs();
+        Ok(self.config.read(offset as usize, len as usize, driver_runs))
+    }
+
+    fn set_config(&mut self, offset: u32, bytes: &[u8], _: VhostUserConfigFlags) -> Result<()> {
+        self.config.write(offset as usize, bytes);
         Ok(())
     }
 
     fn reset_device(&mut self) -> Result<()> {
-        unsupported()
-    }
-
-    fn get_config(&mut self, _: u32, _: u32, _: VhostUserConfigFlags) -> Result<Vec<u8>> {
-        unsupported()
-    }
-
-    fn set_config(&mut self, _: u32, _: &[u8], _: VhostUserConfigFlags) -> Result<()> {
         unsupported()
     }
 

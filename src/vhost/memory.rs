@@ -4,8 +4,10 @@ use std::fs::File;
 use std::sync::Arc;
 
 use nix::sys::statfs::{HUGETLBFS_MAGIC, fstatfs};
-use vhost::vhost_user::message::VhostUserMemoryRegion;
-use vm_memory::{FileOffset, GuestAddress, GuestMemoryMmap, GuestRegionMmap, MmapRegion};
+use vhost::vhost_user::message::{VhostUserMemory, VhostUserMemoryRegion, VhostUserMsgValidator};
+use vm_memory::{
+    ByteValued, FileOffset, GuestAddress, GuestMemoryMmap, GuestRegionMmap, MmapRegion,
+};
 
 use super::error::Violation;
 
@@ -78,6 +80,18 @@ impl MemoryTable {
         };
         self.placements.iter().find_map(within).ok_or(Violation::RingUnshared(address))
     }
+}
+
+/// The regions in the body of a SET_MEM_TABLE that has `files` descriptors. Unused ones may follow.
+pub fn parse_table(body: &[u8], files: usize) -> Option<Vec<VhostUserMemoryRegion>> {
+    let (header, regions) = body.split_at_checked(size_of::<VhostUserMemory>())?;
+    let header = VhostUserMemory::from_slice(header).filter(|header| header.is_valid())?;
+    let regions = regions.chunks(size_of::<VhostUserMemoryRegion>()).take(files);
+    let valid = regions.map_while(|bytes| {
+        VhostUserMemoryRegion::from_slice(bytes).copied().filter(VhostUserMsgValidator::is_valid)
+    });
+    Some(Vec::from_iter(valid))
+        .filter(|regions| [regions.len(), header.num_regions as usize] == [files; 2])
 }
 
 /// Maps part of a file. Touching a mapping beyond its file's end would kill the process.

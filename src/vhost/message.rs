@@ -3,16 +3,18 @@
 //! The crate blocks until a message is complete, and says nothing of what it has handled. Peeking
 //! keeps a silent front end from holding up the control thread, and tells which workers to pause.
 
-use std::io::{self, Read, Write};
+use std::fs::File;
+use std::io::{self, ErrorKind, Read, Write};
 use std::os::unix::net::UnixStream;
 
-use nix::errno::Errno;
+use rustix::net::RecvFlags;
 use vhost::vhost_user::message::{FrontendReq, MAX_MSG_SIZE, VhostUserHeaderFlag};
 
-use crate::sys;
+use crate::sys::{self, Received};
 
 const HEADER: usize = 12;
-const VERSION: u32 = 1;
+pub const VERSION: u32 = 1;
+const PEEK: RecvFlags = RecvFlags::PEEK.union(RecvFlags::DONTWAIT);
 const DESCRIPTORS_CUT: &str =
     "a message has more than 32 descriptors, or the limit on open files (ulimit -n) is too low";
 
@@ -55,6 +57,9 @@ impl Reach {
             | GET_MAX_MEM_SLOTS
             | SET_OWNER
             | SET_LOG_FD
+            | SET_BACKEND_REQ_FD
+            | GET_CONFIG
+            | SET_CONFIG
             | SEND_RARP => Self::Nothing,
             SET_VRING_NUM | SET_VRING_ADDR | SET_VRING_BASE | GET_VRING_BASE | SET_VRING_ENABLE => {
                 Self::Ring { index_mask: u32::MAX }
@@ -82,14 +87,19 @@ fn invalid(text: String) -> io::Error {
 impl Message {
     pub fn peek(socket: &UnixStream) -> io::Result<Peeked> {
         let mut header = [[0; 4]; 3];
-        match sys::peek(socket, header.as_flattened_mut()) {
+        match sys::receive(socket, header.as_flattened_mut(), PEEK) {
             // The crate would lose the header, and wait for another.
-            Ok((_, false)) => return Err(invalid(DESCRIPTORS_CUT.into())),
-            Err(Errno::EAGAIN | Errno::EINTR) => return Ok(Peeked::Nothing),
-            Ok((0, _)) | Err(Errno::ECONNRESET) => return Ok(Peeked::Closed),
-            Ok((HEADER, _)) => {}
+            Ok(Received { files: None, .. }) => return Err(invalid(DESCRIPTORS_CUT.into())),
+            Ok(Received { len: 0, .. }) => return Ok(Peeked::Closed),
+            Ok(Received { len: HEADER, .. }) => {}
             Ok(_) => return Ok(Peeked::Partial),
-            Err(errno) => return Err(errno.into()),
+            Err(error) => {
+                return match error.kind() {
+                    ErrorKind::WouldBlock | ErrorKind::Interrupted => Ok(Peeked::Nothing),
+                    ErrorKind::ConnectionReset => Ok(Peeked::Closed),
+                    _ => Err(error),
+                };
+            }
         }
         let [code, flags, size] = header.map(u32::from_ne_bytes);
         let request =
@@ -108,30 +118,37 @@ impl Message {
                 "{request:?} has {size} bytes, and the most is {MAX_MSG_SIZE}"
             )));
         }
-        let whole = sys::unread_bytes(socket)? >= HEADER + size;
+        let whole = rustix::io::ioctl_fionread(socket)? >= (HEADER + size) as u64;
         Ok(if whole { Peeked::Whole(Self { request, flags, size }) } else { Peeked::Partial })
     }
 
     pub fn scope(&self, socket: &UnixStream) -> Scope {
         let mut start = [[0; 4]; 4];
-        match (Reach::of(self.request), sys::peek(socket, start.as_flattened_mut())) {
+        match (Reach::of(self.request), sys::receive(socket, start.as_flattened_mut(), PEEK)) {
             (Some(Reach::Nothing), _) => Scope::Nobody,
-            (Some(Reach::Ring { index_mask }), Ok((16, _))) => {
-                Scope::Pair((u32::from_ne_bytes(start[3]) & index_mask) as usize / 2)
+            (Some(Reach::Ring { index_mask }), Ok(Received { len: 16, .. })) => {
+                match (self.request, u32::from_ne_bytes(start[3]) & index_mask) {
+                    // It may park the rings of other pairs.
+                    (FrontendReq::SET_VRING_ENABLE, 1) => Scope::Everybody,
+                    (_, ring) => Scope::Pair(ring as usize / 2),
+                }
             }
             _ => Scope::Everybody,
         }
     }
 
+    /// Reads the message, and returns its body and its descriptors.
+    pub fn take(&self, mut socket: &UnixStream) -> io::Result<(Vec<u8>, Vec<File>)> {
+        let mut bytes = vec![0; HEADER + self.size];
+        let Received { len, files } = sys::receive(socket, &mut bytes, RecvFlags::DONTWAIT)?;
+        socket.read_exact(&mut bytes[len..])?;
+        Ok((bytes.split_off(HEADER), files.ok_or_else(|| invalid(DESCRIPTORS_CUT.into()))?))
+    }
+
     /// Reads a message whose body is `N` bytes. Any descriptors that came with it are closed.
-    pub fn read<const N: usize>(&self, mut socket: &UnixStream) -> io::Result<[u8; N]> {
-        if self.size != N {
-            return Err(invalid(format!("it has {} bytes, not {N}", self.size)));
-        }
-        let mut body = [0; N];
-        socket.read_exact(&mut [0; HEADER])?;
-        socket.read_exact(&mut body)?;
-        Ok(body)
+    pub fn read<const N: usize>(&self, socket: &UnixStream) -> io::Result<[u8; N]> {
+        let (body, _) = self.take(socket)?;
+        body.try_into().map_err(|_| invalid(format!("it has {} bytes, not {N}", self.size)))
     }
 
     /// Answers the message, if it asks for that.

@@ -1,7 +1,10 @@
 //! The vhost-user protocol: one connection's messages, and what they do to the device.
 
 mod announce;
+mod commands;
+mod config_space;
 mod connection;
+mod descriptors;
 mod device;
 mod error;
 mod features;
@@ -17,3 +20,4 @@ mod vring;
 pub use connection::{Connection, Progress};
 pub use device::Device;
 pub use error::Fatal;
+pub use features::{Card, OffloadSet};

@@ -1,20 +1,31 @@
 //! One ring, as the front end sets it up.
 
 use std::fs::File;
-use std::io::{Read, Write};
+use std::io::Read;
 use std::sync::Arc;
 
-use nix::sys::statfs::{FsType, fstatfs};
 use vhost_user_backend::{VringMutex, VringT};
 use virtio_queue::QueueT;
 use vm_memory::{GuestMemoryAtomic, GuestMemoryMmap};
 
+use super::descriptors::{event_fd, notifier, notify};
 use super::error::Violation;
 use crate::ring::DirtyLog;
-use crate::sys;
 use crate::worker::{RingId, RingPlan};
 
 const MAX_SIZE: u16 = 32_768;
+
+/// What the front end last said about a ring's use.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Enablement {
+    #[default]
+    Undecided,
+    Enabled,
+    Disabled,
+    /// It was disabled with the whole device, which is how some front ends pause or reset that.
+    /// Its memory may have another use by now, so it is not touched.
+    Parked,
+}
 
 /// Every method but the getters takes the ring's lock, so its worker must be paused.
 pub struct Vring {
@@ -23,8 +34,10 @@ pub struct Vring {
     /// Once the addresses are set, the one under which the used ring is logged.
     log_address: Option<u64>,
     started: Option<RingId>,
-    /// What the front end last said, if anything.
-    pub enabled: Option<bool>,
+    pub enablement: Enablement,
+    /// Copies of what `state` has, and does not give back.
+    kick: Option<Arc<File>>,
+    call: Option<File>,
     error_fd: Option<Arc<File>>,
 }
 
@@ -37,7 +50,9 @@ impl Default for Vring {
             sized: false,
             log_address: None,
             started: None,
-            enabled: None,
+            enablement: Enablement::Undecided,
+            kick: None,
+            call: None,
             error_fd: None,
         }
     }
@@ -48,8 +63,13 @@ impl Vring {
         self.started.is_some()
     }
 
+    pub fn kick(&self) -> Option<&Arc<File>> {
+        self.kick.as_ref()
+    }
+
+    /// Not every front end stops a ring before it sets it up again, so this does.
     pub fn set_size(&mut self, size: u32) -> Result<(), Violation> {
-        self.require_stopped()?;
+        self.stop();
         let valid = u16::try_from(size).ok().filter(|size| size.is_power_of_two());
         self.state.set_queue_size(valid.ok_or(Violation::RingSize(size))?);
         self.sized = true;
@@ -69,8 +89,9 @@ impl Vring {
         Ok(())
     }
 
+    /// The base holds only until the ring runs, which it does from its used index.
     pub fn set_base(&mut self, base: u32) -> Result<(), Violation> {
-        self.require_stopped()?;
+        self.stop();
         self.state.set_queue_next_avail(base.try_into().map_err(|_| Violation::RingBase(base))?);
         Ok(())
     }
@@ -82,17 +103,18 @@ impl Vring {
         let mut kick = event_fd(kick.ok_or(Violation::NoKick)?)?;
         // A worker polls a ring when it starts, so a kick from before that says nothing.
         let _ = kick.read(&mut [0; 8]);
-        self.state.set_kick(Some(kick));
+        self.state.set_kick(Some(copy(&kick)?));
+        self.kick = Some(kick.into());
         self.started = Some(RingId::unique());
         self.revive();
         // The last backend may have died between publishing and interrupting.
-        let _ = self.state.signal_used_queue();
+        self.call.iter().for_each(notify);
         Ok(())
     }
 
     /// Returns the index at which the ring would go on.
     pub fn stop(&mut self) -> u16 {
-        self.started = None;
+        (self.started, self.kick) = (None, None);
         self.state.set_queue_ready(false);
         self.state.set_kick(None);
         self.state.queue_next_avail()
@@ -104,17 +126,15 @@ impl Vring {
     }
 
     pub fn set_call(&mut self, call: Option<File>) -> Result<(), Violation> {
-        let call = call.map(event_fd).transpose()?;
+        self.call = call.map(notifier).transpose()?;
+        self.state.set_call(self.call.as_ref().map(copy).transpose()?);
         // QEMU sends the real descriptor after the start, so interrupts may have gone astray.
-        if let Some(mut call) = call.as_ref().filter(|_| self.is_started()) {
-            let _ = call.write(&1_u64.to_ne_bytes());
-        }
-        self.state.set_call(call);
+        self.call.iter().filter(|_| self.is_started()).for_each(notify);
         Ok(())
     }
 
     pub fn set_error_fd(&mut self, file: Option<File>) -> Result<(), Violation> {
-        self.error_fd = file.map(event_fd).transpose()?.map(Arc::new);
+        self.error_fd = file.map(notifier).transpose()?.map(Arc::new);
         Ok(())
     }
 
@@ -127,18 +147,8 @@ impl Vring {
             log: log.cloned().zip(self.log_address),
         })
     }
-
-    fn require_stopped(&self) -> Result<(), Violation> {
-        if self.is_started() { Err(Violation::RingRunning) } else { Ok(()) }
-    }
 }
 
-/// Checks a descriptor, so that a worker can poll it and never blocks on it.
-fn event_fd(mut file: File) -> Result<File, Violation> {
-    const ANON_INODE_FS: FsType = FsType(0x0904_1934);
-    // Of the files without an inode of their own, only an eventfd takes a count of zero.
-    let genuine = fstatfs(&file).is_ok_and(|system| system.filesystem_type() == ANON_INODE_FS)
-        && sys::set_nonblocking(&file).is_ok()
-        && file.write(&0_u64.to_ne_bytes()).is_ok();
-    if genuine { Ok(file) } else { Err(Violation::NotEventFd) }
+fn copy(file: &File) -> Result<File, Violation> {
+    file.try_clone().map_err(Violation::Descriptor)
 }

@@ -40,9 +40,10 @@ const VIOLATIONS: &[Violation] = &[
     ("NET_SET_MTU: 67 is not", |link, _| link.send(NetSetMtu, &[67], &[])),
     ("NET_SET_MTU: 65536 is not", |link, _| link.send(NetSetMtu, &[65_536], &[])),
     ("were not offered", |link, _| link.send(SetFeatures, &[RING_PACKED], &[])),
-    ("were not offered", |link, _| link.send(SetProtocolFeatures, &[1 << 9], &[])),
+    ("were not offered", |link, _| link.send(SetProtocolFeatures, &[1 << 12], &[])),
     ("GET_CONFIG", |link, _| link.send(GetConfig, &[0, 0], &[])),
-    ("no ring 2", |link, _| link.send(SetVringNum, &[state(2, 256)], &[])),
+    ("no ring 3, since the backend has 1", |link, _| link.send(SetVringNum, &[state(3, 256)], &[])),
+    ("number of descriptors", |link, _| link.send(SetBackendReqFd, &[], &[])),
     ("ring size 0", |link, _| link.send(SetVringNum, &[state(0, 0)], &[])),
     ("ring size 100", |link, _| link.send(SetVringNum, &[state(0, 100)], &[])),
     ("ring size 65536", |link, _| link.send(SetVringNum, &[state(0, 65_536)], &[])),
@@ -112,10 +113,6 @@ fn each_violation_is_named_and_costs_the_connection(host: &Host) {
         rig::wait_until("all is released", || backend.resources() == resources);
         Guest::connect(&backend).exchange(&Wire::duplex(TAP), 60);
     }
-
-    let (backend, _, guest) = plug(host, "", Driver::default());
-    guest.front_end.send(SetVringNum, &[state(0, 8)], &[]);
-    backend.expect_log("SET_VRING_NUM: the ring is running");
 }
 
 fn a_front_end_that_stops_in_mid_message_holds_up_nothing(host: &Host) {

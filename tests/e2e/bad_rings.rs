@@ -122,7 +122,7 @@ fn expect_fault(backend: &Backend, wire: &Wire, guest: &mut Guest, direction: &s
 }
 
 /// Sends frame 7 to pair 0.
-fn send_to_first_pair(wire: &Wire, guest: &Guest) {
+fn send_to_first_pair(wire: &Wire, guest: &mut Guest) {
     guest.enable(1);
     wire.send_flow(1, 7..8, 60);
     guest.enable(2);
@@ -147,7 +147,7 @@ fn a_bad_index_or_head_costs_its_queue(host: &Host) {
             (0..count).for_each(|_| queue.offer(head));
             queue.publish();
             if direction == "rx" {
-                send_to_first_pair(&wire, &guest);
+                send_to_first_pair(&wire, &mut guest);
             }
             backend.expect_log(words);
             backend.expect_asleep();

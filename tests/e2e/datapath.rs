@@ -26,7 +26,7 @@ on_both_engines!(
     busy_polling_is_bounded,
 );
 
-fn every_frame_size_crosses_exactly(host: &Host) {
+pub fn every_frame_size_crosses_exactly(host: &Host) {
     let (_backend, wire, mut guest) = plug(host, "", Driver { tx_len: 9014, ..Driver::default() });
     host.sh("ip link set tap0 mtu 9000");
     for len in 60..=9014 {
@@ -71,7 +71,7 @@ fn burst(wire: &rig::Wire, guest: &mut Guest, count: u64, len: usize) {
     assert_eq!(checker.gaps, 0);
 }
 
-fn every_ring_size_works(host: &Host) {
+pub fn every_ring_size_works(host: &Host) {
     let (_backend, wire, mut guest) = plug(host, "--txqueuelen 32000", Driver::default());
     for ring_size in (0..16).map(|power| 1 << power) {
         guest.reset(Driver { ring_size, rx_layout: vec![128], tx_len: 100, ..Driver::default() });
@@ -79,7 +79,7 @@ fn every_ring_size_works(host: &Host) {
     }
 }
 
-fn heavy_traffic_both_ways_survives_index_wraps(host: &Host) {
+pub fn heavy_traffic_both_ways_survives_index_wraps(host: &Host) {
     let frames = scaled(5 << 16).max(70_000);
     let (_backend, wire, mut guest) = plug(host, "", Driver { ring_size: 64, ..Driver::default() });
     let (rx, tx) = (&mut guest.rx[0], &mut guest.tx[0]);
@@ -193,7 +193,7 @@ fn the_largest_frames_cross_in_any_buffers(host: &Host) {
     }
 }
 
-fn a_frame_that_can_never_fit_is_dropped_and_not_cut(host: &Host) {
+pub fn a_frame_that_can_never_fit_is_dropped_and_not_cut(host: &Host) {
     let (backend, wire, mut guest) = plug(host, "", Driver::default());
     host.sh("ip link set tap0 mtu 65521");
     let one_buffer =

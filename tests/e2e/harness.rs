@@ -9,7 +9,7 @@ use std::process::ExitCode;
 use clap::Parser;
 use itertools::Itertools;
 use libtest_mimic::{Arguments, Completion, Failed, Trial};
-use rig::{Host, KernelFeature};
+use rig::{Host, KernelFeature, Vmm};
 
 /// Something without which a test cannot run.
 pub trait Need: Display + Sync {
@@ -28,6 +28,7 @@ pub struct Test {
     pub needs: &'static [&'static dyn Need],
     /// The `--io` of its backends.
     pub engine: &'static str,
+    pub vmm: Vmm,
     pub body: fn(&Host),
 }
 
@@ -36,10 +37,14 @@ inventory::collect!(Test);
 /// Registers one test.
 macro_rules! register {
     ($test:ident, $variant:literal, $engine:literal, [$($need:expr),*], $body:expr) => {
+        register!($test, $variant, $engine, [$($need),*], $body, Qemu);
+    };
+    ($test:ident, $variant:literal, $engine:literal, [$($need:expr),*], $body:expr, $vmm:ident) => {
         inventory::submit!(crate::harness::Test {
             path: concat!(module_path!(), "::", stringify!($test), $variant),
             needs: &[$(&$need),*],
             engine: $engine,
+            vmm: rig::Vmm::$vmm,
             body: $body,
         });
     };
@@ -85,7 +90,12 @@ impl Test {
     /// A namespace belongs to a thread, and so do the processes that it starts.
     fn run(&'static self) -> Result<(), Failed> {
         let thread = std::thread::Builder::new().name(self.name().into());
-        let ended = thread.spawn(|| (self.body)(&Host::new(self.engine)))?.join();
+        let ended = thread.spawn(|| {
+            let mut host = Host::new(self.engine);
+            host.vmm = self.vmm;
+            (self.body)(&host);
+        });
+        let ended = ended?.join();
         ended.map_err(|_| "its panic is printed above".into())
     }
 }

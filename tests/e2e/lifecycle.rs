@@ -23,7 +23,7 @@ on_both_engines!(
     send_rarp_announces_the_guest,
 );
 
-fn the_carrier_follows_the_front_end(host: &Host) {
+pub fn the_carrier_follows_the_front_end(host: &Host) {
     let backend = Backend::start(host, "--txqueuelen 1000");
     assert_eq!(host.link(TAP, "carrier"), 0);
     let guest = Guest::with(&backend, without_buffers());
@@ -75,7 +75,7 @@ fn under_load(
     assert_eq!(sent.gaps, 0);
 }
 
-fn the_memory_table_is_replaced_under_load(host: &Host) {
+pub fn the_memory_table_is_replaced_under_load(host: &Host) {
     let (_backend, wire, mut guest) = plug(host, "--txqueuelen 20000", Driver::default());
     // The cuts fall inside RX and TX buffers.
     let buffers = [guest.rx[0].queue.used + 4096, guest.tx[0].queue.used + 4096];
@@ -117,7 +117,7 @@ fn a_region_that_is_removed_and_added_again_is_never_missed(host: &Host) {
     assert_eq!(backend.stats().sum("rx/faults") + backend.stats().sum("tx/faults"), 0);
 }
 
-fn a_killed_backend_leaks_no_guest_buffer(host: &Host) {
+pub fn a_killed_backend_leaks_no_guest_buffer(host: &Host) {
     host.sh("ip tuntap add tap0 mode tap");
     let driver = Driver { rx_layout: vec![400], ..Driver::default() };
     let (mut backend, wire, mut guest) = plug(host, "", driver);

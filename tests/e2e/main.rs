@@ -18,6 +18,7 @@ mod dpdk;
 mod ecosystem;
 mod fair_queue;
 mod faults;
+mod front_ends;
 mod guest;
 mod lifecycle;
 mod misfits;

@@ -23,7 +23,7 @@ fn pairs(pairs: usize) -> Driver {
 }
 
 /// Sends a frame of each of 1000 flows, and returns which pairs received any.
-fn spray(wire: &Wire, guest: &mut Guest, number: u64) -> Vec<usize> {
+pub fn spray(wire: &Wire, guest: &mut Guest, number: u64) -> Vec<usize> {
     let before: Vec<_> = guest.rx.iter().map(|rx| rx.frames).collect();
     let mut checker = Checker::default();
     (0..1000).for_each(|flow| wire.send(&frame::build(flow, number, 60)));
@@ -34,7 +34,7 @@ fn spray(wire: &Wire, guest: &mut Guest, number: u64) -> Vec<usize> {
     (0..before.len()).filter(|pair| guest.rx[*pair].frames > before[*pair]).collect()
 }
 
-fn every_flow_arrives_as_pairs_come_and_go(host: &Host) {
+pub fn every_flow_arrives_as_pairs_come_and_go(host: &Host) {
     let (backend, _, mut guest) = plug(host, "--queue-pairs 4", pairs(4));
     let wire = Wire::sender(TAP).unlimited();
     for enabled in [1, 4, 2, 3, 1] {
@@ -44,7 +44,7 @@ fn every_flow_arrives_as_pairs_come_and_go(host: &Host) {
     assert_eq!(backend.stats().losses(), 0);
 }
 
-fn thirty_two_pairs_all_carry_frames(host: &Host) {
+pub fn thirty_two_pairs_all_carry_frames(host: &Host) {
     let (backend, wire, mut guest) = plug(host, "--queue-pairs 32", pairs(32));
     assert_eq!(spray(&Wire::sender(TAP).unlimited(), &mut guest, 0).len(), 32);
     for (tx, flow) in guest.tx.iter_mut().zip(0..) {
@@ -78,7 +78,7 @@ pub fn flows(wire: &Wire, guest: &mut Guest) -> Vec<u16> {
     panic!("no flow reaches some pair");
 }
 
-fn a_full_queue_does_not_hold_up_the_others(host: &Host) {
+pub fn a_full_queue_does_not_hold_up_the_others(host: &Host) {
     let (backend, wire, mut guest) = plug(host, "--queue-pairs 2", pairs(2));
     let flows = flows(&wire, &mut guest);
     Wire::sender(TAP).unlimited().send_flow(flows[0], 0..1500, 60);

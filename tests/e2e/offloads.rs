@@ -88,11 +88,11 @@ fn expect_segments(guest: &mut Guest) {
     }
 }
 
-fn the_tap_follows_what_the_guest_accepts(host: &Host) {
+pub fn the_tap_follows_what_the_guest_accepts(host: &Host) {
     receive_each_kind(host, false);
 }
 
-fn the_guest_sends_with_each_offload(host: &Host) {
+pub fn the_guest_sends_with_each_offload(host: &Host) {
     send_each_kind(host, false);
 }
 

@@ -10,6 +10,9 @@ pub enum Tool {
     RealGuest,
     #[strum(to_string = "qemu-10")]
     QemuTen,
+    #[strum(to_string = "qemu-11")]
+    QemuEleven,
+    Uml,
     #[strum(to_string = "linux-6.1")]
     OldKernel,
     Promtool,
@@ -34,6 +37,8 @@ impl Need for Tool {
             _ if std::env::var_os(crate::guest::old_kernel::INSIDE).is_some() => true,
             Self::RealGuest => fetched("base.cpio").exists(),
             Self::QemuTen => fetched("qemu-10").exists(),
+            Self::QemuEleven => fetched("qemu-11").exists(),
+            Self::Uml => fetched("linux-uml/modules.cpio").exists(),
             Self::OldKernel => fetched("linux-6.1/modules.cpio").exists(),
             Self::Promtool => fetched(PROMTOOL).exists(),
             Self::Dpdk => installed("dpdk-testpmd"),

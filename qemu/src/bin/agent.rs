@@ -5,6 +5,7 @@
 //! agent sink        counts test frames, and reports and resets the counts for each TCP connection
 //! agent deaf        listens for test frames and reads none
 //! agent xdp-drop    has each card drop all frames in XDP
+//! agent xdp-pass    has each card pass all frames through XDP
 //! ```
 
 use std::collections::BTreeMap;
@@ -14,16 +15,18 @@ use std::process::{Command, Stdio};
 
 use qemu_guest::stream::{self, Datagrams};
 use qemu_guest::traffic::{ECHO_PORT, REPORT_PORT};
+use rig::sys::Xdp;
 use serde_json::json;
 
 fn main() {
     let args: Vec<String> = std::env::args().collect();
-    let serve = match args.get(1).map(String::as_str) {
+    let serve: fn() = match args.get(1).map(String::as_str) {
         Some("echo") => echo,
         Some("sink") => sink,
         Some("deaf") => deaf,
-        Some("xdp-drop") => xdp_drop,
-        _ => panic!("usage: agent echo|sink|deaf|xdp-drop"),
+        Some("xdp-drop") => || xdp(Xdp::Drop),
+        Some("xdp-pass") => || xdp(Xdp::Pass),
+        _ => panic!("usage: agent echo|sink|deaf|xdp-drop|xdp-pass"),
     };
     if args.len() > 2 {
         return serve();
@@ -63,10 +66,10 @@ fn deaf() {
     listen(REPORT_PORT).incoming().for_each(drop);
 }
 
-fn xdp_drop() {
+fn xdp(verdict: Xdp) {
     let cards = (0..).map(|card| format!("eth{card}"));
     let cards = cards.take_while(|card| std::fs::exists(format!("/sys/class/net/{card}")).unwrap());
-    let _programs: Vec<_> = cards.map(|card| rig::sys::drop_in_xdp(&card)).collect();
+    let _programs: Vec<_> = cards.map(|card| rig::sys::attach_xdp(&card, verdict)).collect();
     listen(REPORT_PORT).incoming().for_each(drop);
 }
 

@@ -3,5 +3,8 @@
 use qemu_guest::{Qemu, Vm};
 
 fn main() {
-    [Qemu::System, Qemu::Ten].into_iter().filter(|qemu| qemu.is_installed()).for_each(Vm::save);
+    [Qemu::System, Qemu::Ten, Qemu::Eleven]
+        .into_iter()
+        .filter(|qemu| qemu.is_installed())
+        .for_each(Vm::save);
 }

@@ -11,6 +11,7 @@ on_each_qemu!(
     big_buffers_and_the_largest_mtu_work,
     every_flow_arrives_as_the_guest_changes_its_pairs,
     private_memory_is_named_in_the_log,
+    a_guest_runs_xdp_without_receive_offloads,
 );
 
 fn mean_len(backend: &Backend, direction: &str) -> u64 {
@@ -135,4 +136,23 @@ fn private_memory_is_named_in_the_log(host: &Host, qemu: Qemu) {
     );
     vm.sh("arping -c 1 -w 1 -I eth0 192.0.2.1 || true");
     backend.expect_log("share=on");
+}
+
+/// Both recipes of `docs/features.md`: the backend's option, and QEMU's.
+fn a_guest_runs_xdp_without_receive_offloads(host: &Host, qemu: Qemu) {
+    let mut names = vec!["csum", "tso4", "tso6", "ecn", "ufo"];
+    names.extend(["uso4", "uso6"].into_iter().filter(|_| qemu != Qemu::System));
+    let switches = names.iter().map(|name| format!(",guest_{name}=off")).collect::<String>();
+    let (options, device) = match qemu {
+        Qemu::Ten => ("--offloads host_csum,host_tso", String::new()),
+        Qemu::System | Qemu::Eleven => ("", switches + ",ctrl_guest_offloads=off"),
+    };
+    let mut bed = Testbed::start(host, Config { device, ..qemu.into() }, options);
+    bed.vm.sh("agent xdp-pass; agent echo");
+    traffic::echo(GUEST);
+    assert!(mean_len(&bed.backend, "rx") <= 1514 && mean_len(&bed.backend, "tx") > 1514);
+    assert_eq!(
+        bed.vm.sh("ethtool -S eth0 | awk '/xdp_drops/ { sum += $2 } END { print sum }'"),
+        "0"
+    );
 }

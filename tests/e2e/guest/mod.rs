@@ -1,6 +1,6 @@
 //! Tests with a real Linux guest under QEMU.
 
-/// Runs each `fn(&Host, Qemu)` on both engines with the system's QEMU, and once with QEMU 10.
+/// Runs each `fn(&Host, Qemu)` on both engines with the system's QEMU, and once with each later one.
 macro_rules! on_each_qemu {
     ($($test:ident $([$($need:expr),*])?),* $(,)?) => {$(
         register!(
@@ -17,6 +17,11 @@ macro_rules! on_each_qemu {
             $test, "::qemu_10", "auto",
             [crate::tools::Tool::RealGuest, crate::tools::Tool::QemuTen $($(, $need)*)?],
             |host| $test(host, qemu_guest::Qemu::Ten)
+        );
+        register!(
+            $test, "::qemu_11", "auto",
+            [crate::tools::Tool::RealGuest, crate::tools::Tool::QemuEleven $($(, $need)*)?],
+            |host| $test(host, qemu_guest::Qemu::Eleven)
         );
     )*};
 }

@@ -13,7 +13,7 @@ use std::time::Instant;
 
 use nix::sys::signal::Signal;
 
-use crate::{Host, PATIENCE, Process, Stats, TAP, artefact, sys, wait_until};
+use crate::{Host, PATIENCE, Process, Stats, TAP, Vmm, artefact, sys, wait_until};
 
 /// What software guests have seen in their rings.
 #[derive(Debug, Default)]
@@ -32,6 +32,7 @@ pub struct Backend {
     /// The TAP's counts of frames read and written before this backend.
     before: [u64; 2],
     pub(crate) ledger: Arc<Ledger>,
+    pub(crate) vmm: Vmm,
 }
 
 impl Backend {
@@ -84,8 +85,13 @@ impl Backend {
         }
         let process = Process::spawn(command, socket.with_extension("log"));
         process.expect_log("info: ready");
-        let mut backend =
-            Self { process, socket: socket.into(), before: [0; 2], ledger: Arc::default() };
+        let mut backend = Self {
+            process,
+            socket: socket.into(),
+            before: [0; 2],
+            ledger: Arc::default(),
+            vmm: host.vmm,
+        };
         let stats = backend.stats();
         backend.before = [
             stats.get("/tap/tx_packets").saturating_sub(stats.trips("rx")),

@@ -2,14 +2,16 @@
 
 use std::net::Shutdown;
 use std::os::fd::AsFd;
+use std::os::unix::net::UnixStream;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use crate::backend::Ledger;
-use crate::features::PROTOCOL_FEATURES;
+use crate::features::{EVENT_IDX, IN_ORDER, PROTOCOL_FEATURES};
 use crate::frame::{self, Checker};
 use crate::protocol::{FrontEnd, Request, state};
-use crate::{Backend, Driver, Memory, Queue, Rx, Tx, Wire};
+use crate::relay::Relay;
+use crate::{Backend, Control, Driver, Memory, Queue, Rx, Tx, Vmm, Wire};
 
 /// When it is dropped, it disconnects and reports what it saw to its backend's final check.
 #[allow(missing_docs)]
@@ -19,6 +21,13 @@ pub struct Guest {
     pub driver: Driver,
     pub rx: Vec<Rx>,
     pub tx: Vec<Tx>,
+    /// With some VMMs, the control ring, and the end on which the backend's requests come.
+    pub control: Option<Control>,
+    pub requests: Option<UnixStream>,
+    vmm: Vmm,
+    /// The rings between those in use and the control ring.
+    idle_rings: Vec<Queue>,
+    relay: Option<Relay>,
     ledger: Option<Arc<Ledger>>,
 }
 
@@ -31,46 +40,91 @@ impl Guest {
     /// Connects, and starts and enables all pairs.
     pub fn with(backend: &Backend, driver: Driver) -> Self {
         backend.ledger.kept.store(true, Relaxed);
-        let mut guest = Self::over(FrontEnd::connect(&backend.socket), driver);
+        let mut guest = Self::as_vmm(backend.vmm, FrontEnd::connect(&backend.socket), driver);
         guest.ledger = Some(backend.ledger.clone());
         guest
     }
 
     /// Like `with`, for a connection to any backend.
     pub fn over(front_end: FrontEnd, driver: Driver) -> Self {
-        let memory = Arc::new(Memory::new(16 << 30));
-        let mut guest =
-            Self { front_end, memory, driver, rx: Vec::new(), tx: Vec::new(), ledger: None };
-        guest.greet();
+        Self::as_vmm(Vmm::Qemu, front_end, driver)
+    }
+
+    fn as_vmm(vmm: Vmm, front_end: FrontEnd, driver: Driver) -> Self {
+        let mut guest = Self {
+            front_end,
+            memory: Arc::new(Memory::new(16 << 30)),
+            driver,
+            rx: Vec::new(),
+            tx: Vec::new(),
+            control: None,
+            requests: None,
+            vmm,
+            idle_rings: Vec::new(),
+            relay: None,
+            ledger: None,
+        };
+        guest.greet(false);
         guest.load_driver();
         guest
     }
 
-    /// Like QEMU, it enables the rings before it sets the features.
-    fn greet(&mut self) {
-        if self.driver.features & PROTOCOL_FEATURES != 0 {
-            self.front_end.negotiate(self.driver.protocol);
-        }
-        self.front_end.set(Request::SetOwner, &[], &[]);
-        if self.driver.features & PROTOCOL_FEATURES != 0 && self.driver.protocol == u64::MAX {
-            self.enable(self.driver.pairs);
+    fn greet(&mut self, returned: bool) {
+        let negotiates = self.driver.features & PROTOCOL_FEATURES != 0;
+        for &request in self.vmm.greeting(returned) {
+            match request {
+                Request::SetOwner => self.front_end.set(request, &[], &[]),
+                _ if !negotiates => {}
+                Request::SetProtocolFeatures => {
+                    self.front_end.negotiate(self.driver.protocol & self.vmm.protocol_features());
+                    self.front_end.acknowledged &= self.vmm != Vmm::Crosvm;
+                }
+                Request::SetVringEnable if self.driver.protocol != u64::MAX => {}
+                Request::SetVringEnable => self.enable(self.driver.pairs),
+                Request::GetQueueNum => {
+                    let rings = 2 * self.driver.pairs + usize::from(self.vmm.passes_control_ring());
+                    assert!(self.front_end.get(request, &[]) >= rings as u64, "too few rings");
+                }
+                Request::SetBackendReqFd => {
+                    let (ours, theirs) = UnixStream::pair().unwrap();
+                    self.front_end.set(request, &[], &[theirs.as_fd()]);
+                    self.requests = Some(ours);
+                }
+                _ => drop(self.front_end.config::<17>(0)),
+            }
         }
     }
 
     fn load_driver(&mut self) {
-        self.rx =
-            (0..self.driver.pairs).map(|_| Rx::new(self.memory.clone(), &self.driver)).collect();
-        self.tx =
-            (0..self.driver.pairs).map(|_| Tx::new(self.memory.clone(), &self.driver)).collect();
-        self.rx.iter_mut().filter(|_| self.driver.prefilled).for_each(Rx::refill);
-        self.start();
+        if self.vmm != Vmm::Qemu {
+            let offered = self.front_end.get(Request::GetFeatures, &[]);
+            self.driver.features = self.vmm.features(self.driver.features, offered);
+        }
+        let (memory, driver) = (&self.memory, &self.driver);
+        self.rx = (0..driver.pairs).map(|_| Rx::new(memory.clone(), driver)).collect();
+        self.tx = (0..driver.pairs).map(|_| Tx::new(memory.clone(), driver)).collect();
+        self.rx.iter_mut().filter(|_| driver.prefilled).for_each(Rx::refill);
+        if self.vmm.passes_control_ring() {
+            let pairs = usize::from(u16::from_le_bytes(self.front_end.config(8)));
+            let event_idx = driver.features & EVENT_IDX != 0;
+            let idle =
+                (2 * driver.pairs..2 * pairs).map(|_| Queue::new(memory.clone(), 8, event_idx));
+            self.idle_rings = idle.collect();
+            self.control = Some(Control::new(memory.clone(), event_idx));
+        }
+        self.relay =
+            (self.vmm == Vmm::Libkrun).then(|| Relay::start(self.queues().map(|ring| ring.1)));
+        self.activate(false);
         if self.driver.features & PROTOCOL_FEATURES != 0 {
             self.enable(self.driver.pairs);
         }
     }
 
     fn queues(&self) -> impl Iterator<Item = (usize, &Queue)> {
-        self.rx.iter().zip(&self.tx).flat_map(|(rx, tx)| [&rx.queue, &tx.queue]).enumerate()
+        let used = self.rx.iter().zip(&self.tx).flat_map(|(rx, tx)| [&rx.queue, &tx.queue]);
+        used.chain(&self.idle_rings)
+            .chain(self.control.iter().map(|control| &control.queue))
+            .enumerate()
     }
 
     /// Sends the memory table, as regions that meet at the given addresses.
@@ -94,59 +148,93 @@ impl Guest {
 
     /// Sends the rings' addresses, with or without the flag that has the used rings logged.
     pub fn send_addresses(&self, logged: bool) {
-        for (ring, queue) in self.queues() {
-            let [table, used, avail] = [queue.table, queue.used, queue.avail]
-                .map(|address| Memory::FRONT_END_BASE + address);
-            self.front_end.set(
-                Request::SetVringAddr,
-                &[state(ring, logged.into()), table, used, avail, queue.used],
-                &[],
-            );
-        }
+        self.queues().for_each(|(ring, queue)| self.send_address(ring, queue, logged));
     }
 
-    /// Starts all rings at their used indices.
+    fn send_address(&self, ring: usize, queue: &Queue, logged: bool) {
+        let [table, used, avail] =
+            [queue.table, queue.used, queue.avail].map(|address| Memory::FRONT_END_BASE + address);
+        let body = [state(ring, logged.into()), table, used, avail, queue.used];
+        self.front_end.set(Request::SetVringAddr, &body, &[]);
+    }
+
+    /// Starts all rings as they are.
     pub fn start(&self) {
-        let front_end = &self.front_end;
-        front_end.set(Request::SetFeatures, &[self.driver.features], &[]);
-        self.share_memory(&[]);
-        for (ring, queue) in self.queues() {
-            front_end.set(Request::SetVringNum, &[state(ring, queue.size.into())], &[]);
-            front_end.set(Request::SetVringBase, &[state(ring, queue.used_index().into())], &[]);
+        self.activate(true);
+    }
+
+    fn activate(&self, again: bool) {
+        let (once, groups) = self.vmm.activation();
+        for &request in once {
+            match request {
+                Request::SetFeatures => self.front_end.set(request, &[self.driver.features], &[]),
+                Request::SetMemTable => self.share_memory(&[]),
+                _ => self.front_end.set(request, &[], &[]),
+            }
         }
-        self.send_addresses(false);
-        for (ring, queue) in self.queues() {
-            front_end.set(Request::SetVringErr, &[ring as u64], &[queue.error.as_fd()]);
-            front_end.set(Request::SetVringKick, &[ring as u64], &[queue.kick.as_fd()]);
-            front_end.set(Request::SetVringCall, &[ring as u64], &[queue.call.as_fd()]);
+        for group in groups {
+            for (ring, queue) in self.queues() {
+                group.iter().for_each(|request| self.set_up(*request, ring, queue, again));
+            }
         }
-        front_end.sync();
+        self.front_end.sync();
+    }
+
+    fn set_up(&self, request: Request, ring: usize, queue: &Queue, again: bool) {
+        let value = |value: u16| self.front_end.set(request, &[state(ring, value.into())], &[]);
+        let descriptor = |fd| self.front_end.set(request, &[ring as u64], &[fd]);
+        match request {
+            Request::SetVringNum => value(queue.size),
+            Request::SetVringBase => {
+                value(self.vmm.base(queue, again && self.driver.features & IN_ORDER != 0))
+            }
+            Request::SetVringAddr => self.send_address(ring, queue, false),
+            Request::SetVringErr => descriptor(queue.error.as_fd()),
+            Request::SetVringKick => descriptor(queue.kick.as_fd()),
+            Request::SetVringCall => {
+                descriptor(self.relay.as_ref().map_or(queue.call.as_fd(), AsFd::as_fd))
+            }
+            _ => value(1),
+        }
     }
 
     /// Stops all rings. The backend must hand back each buffer that it has not used.
     #[track_caller]
     pub fn stop(&self) {
+        let (disables, stops) = self.vmm.reset();
         for (ring, queue) in self.queues() {
-            let base = self.front_end.get(Request::GetVringBase, &[state(ring, 0)]);
-            assert_eq!(base, state(ring, queue.used_index().into()), "the base of ring {ring}");
-        }
-    }
-
-    /// Enables the first `pairs` pairs, and disables the others.
-    pub fn enable(&self, pairs: usize) {
-        for ring in 0..2 * self.driver.pairs {
-            self.front_end.set(
-                Request::SetVringEnable,
-                &[state(ring, (ring / 2 < pairs).into())],
-                &[],
-            );
+            if disables {
+                self.front_end.set(Request::SetVringEnable, &[state(ring, 0)], &[]);
+            }
+            if stops {
+                let base = self.front_end.get(Request::GetVringBase, &[state(ring, 0)]);
+                assert_eq!(base, state(ring, queue.used_index().into()), "the base of ring {ring}");
+            }
         }
         self.front_end.sync();
+    }
+
+    /// Has the driver use the first `pairs` pairs. Cloud Hypervisor tells the backend nothing.
+    pub fn enable(&mut self, pairs: usize) {
+        if let Some(control) = &mut self.control {
+            assert!(control.set_pairs(pairs));
+        } else if self.vmm == Vmm::Qemu {
+            for ring in 0..2 * self.driver.pairs {
+                let body = state(ring, (ring / 2 < pairs).into());
+                self.front_end.set(Request::SetVringEnable, &[body], &[]);
+            }
+            self.front_end.sync();
+        }
     }
 
     /// Resets the device and loads another driver, on the same connection.
     pub fn reset(&mut self, driver: Driver) {
         self.stop();
+        self.load(driver);
+    }
+
+    /// Loads another driver into a device that has been stopped.
+    pub fn load(&mut self, driver: Driver) {
         self.settle();
         self.driver = driver;
         self.load_driver();
@@ -155,8 +243,9 @@ impl Guest {
     /// Goes on with the same rings on a new connection, as QEMU does when a backend has restarted.
     pub fn reconnect(&mut self, front_end: FrontEnd) {
         self.front_end = front_end;
-        self.greet();
+        self.greet(true);
         self.start();
+        self.enable(self.driver.pairs);
     }
 
     /// Ends the connection, and waits until the backend has let go of the rings.

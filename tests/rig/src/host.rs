@@ -9,6 +9,8 @@ use nix::mount::{MsFlags, mount};
 use nix::sched::{CloneFlags, unshare};
 use tempfile::TempDir;
 
+use crate::Vmm;
+
 /// The name of the TAP, where there is only one.
 pub const TAP: &str = "tap0";
 
@@ -50,6 +52,8 @@ impl std::ops::Sub for Drops {
 pub struct Host {
     directory: TempDir,
     pub(crate) engine: &'static str,
+    /// What its software guests play.
+    pub vmm: Vmm,
 }
 
 impl Host {
@@ -65,7 +69,7 @@ impl Host {
         let _ = fs::write("/proc/sys/net/ipv6/conf/default/disable_ipv6", "1");
         let directory = TempDir::with_prefix("vut-").unwrap();
         fs::set_permissions(&directory, Permissions::from_mode(0o777)).unwrap();
-        Self { directory, engine }
+        Self { directory, engine, vmm: Vmm::default() }
     }
 
     /// Runs `work` on a host of its own, and leaves the caller's namespace and CPUs as they are.

@@ -6,6 +6,7 @@
 
 mod backend;
 mod card;
+mod control;
 mod driver;
 pub mod features;
 pub mod frame;
@@ -20,13 +21,16 @@ pub mod packet;
 mod process;
 pub mod protocol;
 mod queue;
+mod relay;
 mod stats;
 pub mod sys;
+mod vmm;
 mod wait;
 mod wire;
 
 pub use backend::Backend;
 pub use card::{Card, VhostNet, VhostUser};
+pub use control::Control;
 pub use driver::{Driver, Kicks};
 pub use guest::Guest;
 pub use host::{Drops, Host, QdiscCounts, TAP, artefact};
@@ -37,5 +41,6 @@ pub use nic::{Received, Rx, Tx};
 pub use process::Process;
 pub use queue::{Descriptor, Queue};
 pub use stats::Stats;
+pub use vmm::Vmm;
 pub use wait::{PATIENCE, holds_within, wait_for, wait_until};
 pub use wire::Wire;

@@ -8,6 +8,7 @@ use std::path::Path;
 use nix::sys::socket::{ControlMessage, MsgFlags, sendmsg};
 
 use crate::PATIENCE;
+use crate::features::protocol::REPLY_ACK;
 
 /// The requests, by their numbers in the specification.
 #[derive(Clone, Copy, Debug)]
@@ -32,7 +33,9 @@ pub enum Request {
     SetVringEnable = 18,
     SendRarp = 19,
     NetSetMtu = 20,
+    SetBackendReqFd = 21,
     GetConfig = 24,
+    SetConfig = 25,
     GetMaxMemSlots = 36,
     AddMemReg = 37,
     RemMemReg = 38,
@@ -40,7 +43,6 @@ pub enum Request {
 
 const VERSION: u32 = 1;
 const NEED_REPLY: u32 = 8;
-const REPLY_ACK: u64 = 1 << 3;
 
 /// A ring's index and a value, as one word of a message.
 pub fn state(ring: usize, value: u32) -> u64 {
@@ -56,7 +58,8 @@ pub fn header(code: u32, flags: u32, size: usize) -> Vec<u8> {
 pub struct FrontEnd {
     /// The socket itself.
     pub socket: UnixStream,
-    acknowledged: bool,
+    /// Whether it asks for each message to be acknowledged.
+    pub acknowledged: bool,
 }
 
 impl FrontEnd {
@@ -107,6 +110,11 @@ impl FrontEnd {
     /// Reads the reply to `request`, and returns its first word.
     #[track_caller]
     pub fn reply(&self, request: Request) -> u64 {
+        self.reply_body(request).first_chunk().map_or(0, |word| u64::from_ne_bytes(*word))
+    }
+
+    #[track_caller]
+    fn reply_body(&self, request: Request) -> Vec<u8> {
         let mut header = [[0; 4]; 3];
         (&self.socket)
             .read_exact(header.as_flattened_mut())
@@ -115,7 +123,25 @@ impl FrontEnd {
         assert_eq!((code, flags), (request as u32, VERSION | 4));
         let mut body = vec![0; size as usize];
         (&self.socket).read_exact(&mut body).unwrap();
-        body.first_chunk().map_or(0, |word| u64::from_ne_bytes(*word))
+        body
+    }
+
+    fn send_config(&self, request: Request, offset: u32, bytes: &[u8]) {
+        let body = [header(offset, bytes.len().try_into().unwrap(), 0), bytes.into()].concat();
+        self.send_bytes(&[header(request as u32, VERSION, body.len()), body].concat(), &[])
+            .unwrap();
+    }
+
+    /// Reads from the device's configuration.
+    #[track_caller]
+    pub fn config<const N: usize>(&self, offset: u32) -> [u8; N] {
+        self.send_config(Request::GetConfig, offset, &[0; N]);
+        self.reply_body(Request::GetConfig)[12..].try_into().unwrap()
+    }
+
+    /// Writes to it.
+    pub fn set_config(&self, offset: u32, bytes: &[u8]) {
+        self.send_config(Request::SetConfig, offset, bytes);
     }
 
     /// Sends a message that has a reply.

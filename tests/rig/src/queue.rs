@@ -105,6 +105,11 @@ impl Queue {
         self.memory.word(self.used + 2).load(Acquire)
     }
 
+    /// The index up to which the driver has shown buffers.
+    pub fn avail_index(&self) -> u16 {
+        self.published
+    }
+
     /// The chains that have been offered and not reaped.
     pub fn outstanding(&self) -> u16 {
         self.offered.wrapping_sub(self.reaped)

@@ -96,17 +96,25 @@ pub(crate) fn uring_reads(queue: &File) -> bool {
     uring.completion().all(|done| done.result() == 0 || done.result() == -libc::EAGAIN)
 }
 
-/// Has the driver of `device` drop each frame in XDP, for as long as the returned link is open.
-pub fn drop_in_xdp(device: &str) -> OwnedFd {
+/// What an XDP program does with each frame.
+#[derive(Clone, Copy, Debug)]
+#[allow(missing_docs)]
+pub enum Xdp {
+    Drop = 1,
+    Pass = 2,
+}
+
+/// Has the driver of `device` run such a program, for as long as the returned link is open.
+pub fn attach_xdp(device: &str, verdict: Xdp) -> OwnedFd {
     const PROG_LOAD: i32 = 5;
     const LINK_CREATE: i32 = 28;
     const PROG_TYPE_XDP: u64 = 6;
     const ATTACH_XDP: u64 = 37;
     const DRIVER_MODE: u64 = 4;
-    /// `r0 = XDP_DROP`, and `exit`.
-    const PROGRAM: &[u64] = &[0xb7 | 1 << 32, 0x95];
+    // `r0 = verdict`, and `exit`.
+    let steps: [u64; 2] = [0xb7 | (verdict as u64) << 32, 0x95];
     let bpf = |command: i32, attributes: &[u64]| {
-        // SAFETY: the kernel reads `attributes`, and the constants to which those point.
+        // SAFETY: the kernel reads `attributes`, and the program and licence to which those point.
         let fd = unsafe {
             libc::syscall(libc::SYS_bpf, command, attributes.as_ptr(), size_of_val(attributes))
         };
@@ -114,8 +122,9 @@ pub fn drop_in_xdp(device: &str) -> OwnedFd {
         // SAFETY: both commands return a new descriptor.
         unsafe { OwnedFd::from_raw_fd(fd) }
     };
-    let (code, licence) = (PROGRAM.as_ptr().addr() as u64, c"Apache-2.0".as_ptr().addr() as u64);
-    let program = bpf(PROG_LOAD, &[PROG_TYPE_XDP | (PROGRAM.len() as u64) << 32, code, licence]);
+    let (code, licence) =
+        (steps.as_ptr().expose_provenance() as u64, c"Apache-2.0".as_ptr().addr() as u64);
+    let program = bpf(PROG_LOAD, &[PROG_TYPE_XDP | (steps.len() as u64) << 32, code, licence]);
     let index = u64::from(nix::net::if_::if_nametoindex(device).unwrap());
     let fd = u64::from(program.as_raw_fd().cast_unsigned());
     bpf(LINK_CREATE, &[fd | index << 32, ATTACH_XDP | DRIVER_MODE << 32])
