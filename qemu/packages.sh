@@ -27,11 +27,11 @@ cargo_program() {
     cargo "$@" --locked --workspace --config 'target."cfg(all())".runner="echo"' | cut -d' ' -f1
 }
 
-# need COMMAND:PACKAGE...: installs the packages of the commands that are missing.
+# need COMMAND:PACKAGE...: installs the packages of the commands, or absolute paths, that are missing.
 need() {
     local pair missing=()
     for pair in "$@"; do
-        command -v "${pair%%:*}" > /dev/null || missing+=("${pair#*:}")
+        command -v "${pair%%:*}" > /dev/null || [[ $pair = /* && -e ${pair%%:*} ]] || missing+=("${pair#*:}")
     done
     [ ${#missing[@]} = 0 ] && return
     if ! command -v apt-get > /dev/null; then

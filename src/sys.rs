@@ -59,3 +59,9 @@ pub fn set_nonblocking(fd: impl AsFd) -> io::Result<()> {
     fcntl(&fd, FcntlArg::F_SETFL(flags | OFlag::O_NONBLOCK))?;
     Ok(())
 }
+
+/// The 32 bits of an ioctl request that the kernel looks at. C libraries differ in its type.
+pub fn request_number(request: libc::Ioctl) -> u64 {
+    let [a, b, c, d, ..] = request.to_le_bytes();
+    u32::from_le_bytes([a, b, c, d]).into()
+}

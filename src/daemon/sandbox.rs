@@ -8,6 +8,7 @@ use seccompiler::{
     SeccompRule,
 };
 
+use crate::sys::request_number;
 use crate::tap::{RUNTIME_REQUESTS, UNREGISTER_FILES};
 
 type Result<T> = std::result::Result<T, Box<dyn std::error::Error + Send + Sync>>;
@@ -64,6 +65,10 @@ const ALLOWED: &[libc::c_long] = &[
     libc::SYS_poll,
     #[cfg(target_arch = "x86_64")]
     libc::SYS_unlink,
+    #[cfg(all(target_arch = "x86_64", target_env = "musl"))]
+    libc::SYS_lstat,
+    #[cfg(all(target_arch = "x86_64", target_env = "musl"))]
+    libc::SYS_stat,
 ];
 
 /// These fail with EACCES. The allocator and a panic's backtrace try them, and can do without.
@@ -73,6 +78,8 @@ const DENIED: &[libc::c_long] = &[
     libc::SYS_readlinkat,
     #[cfg(target_arch = "x86_64")]
     libc::SYS_readlink,
+    #[cfg(all(target_arch = "x86_64", target_env = "musl"))]
+    libc::SYS_open,
 ];
 
 /// Affects the calling thread and those that it starts. A backend that `dials` keeps
@@ -113,10 +120,8 @@ pub fn restrict_system_calls(dials: bool) -> Result<()> {
     // The stricter of two filters wins.
     let mut rules = unconditional(&[ALLOWED, DENIED].concat());
     rules.insert(libc::SYS_tgkill, one_of(0, &[std::process::id().into()])?);
-    // The C libraries disagree on the type of a request, of which the kernel takes 32 bits.
-    let requests = RUNTIME_REQUESTS.iter().chain(&[libc::FIONREAD, libc::FIONBIO]);
-    let low_word = |request: &libc::Ioctl| Ok(u64::try_from(i128::from(*request) & 0xffff_ffff)?);
-    rules.insert(libc::SYS_ioctl, one_of(1, &requests.map(low_word).collect::<Result<Vec<_>>>()?)?);
+    let requests = RUNTIME_REQUESTS.into_iter().chain([libc::FIONREAD, libc::FIONBIO]);
+    rules.insert(libc::SYS_ioctl, one_of(1, &Vec::from_iter(requests.map(request_number)))?);
     rules.insert(
         libc::SYS_fcntl,
         one_of(1, &[libc::F_GETFD, libc::F_GETFL, libc::F_SETFL, libc::F_DUPFD_CLOEXEC].map(int))?,

@@ -9,6 +9,7 @@ use vmm_sys_util::ioctl::{ioctl_with_mut_ref, ioctl_with_ref, ioctl_with_val};
 use vmm_sys_util::syscall::SyscallReturnCode;
 
 use super::Offloads;
+use crate::sys::request_number;
 
 /// The requests that are still made once the backend serves.
 pub const RUNTIME_REQUESTS: [Ioctl; 5] = [
@@ -58,7 +59,7 @@ impl Request {
 
     fn issue(mut self, queue: &File, request: Ioctl) -> io::Result<Self> {
         // SAFETY: the callers' requests access one `ifreq`, without following a pointer in it.
-        SyscallReturnCode(unsafe { ioctl_with_mut_ref(queue, request, &mut self) })
+        SyscallReturnCode(unsafe { ioctl_with_mut_ref(queue, request_number(request), &mut self) })
             .into_result()?;
         Ok(self)
     }
@@ -66,7 +67,8 @@ impl Request {
 
 fn with_int(queue: &File, request: Ioctl, mut value: c_int) -> io::Result<c_int> {
     // SAFETY: the callers' requests read or write one int.
-    SyscallReturnCode(unsafe { ioctl_with_mut_ref(queue, request, &mut value) }).into_result()?;
+    SyscallReturnCode(unsafe { ioctl_with_mut_ref(queue, request_number(request), &mut value) })
+        .into_result()?;
     Ok(value)
 }
 
@@ -113,8 +115,9 @@ pub fn writes_can_block(queue: &File) -> bool {
 }
 
 pub fn set_offloads(queue: &File, offloads: Offloads) -> io::Result<()> {
+    let request = request_number(libc::TUNSETOFFLOAD);
     // SAFETY: TUNSETOFFLOAD takes its argument by value.
-    SyscallReturnCode(unsafe { ioctl_with_val(queue, libc::TUNSETOFFLOAD, offloads.bits().into()) })
+    SyscallReturnCode(unsafe { ioctl_with_val(queue, request, offloads.bits().into()) })
         .into_empty_result()
 }
 
@@ -127,5 +130,6 @@ pub fn set_filter(queue: &File, program: &[libc::sock_filter]) -> io::Result<()>
     let len = program.len().try_into().map_err(io::Error::other)?;
     let program = libc::sock_fprog { len, filter: program.as_ptr().cast_mut() };
     // SAFETY: the kernel only reads `program` and the `len` instructions that it points to.
-    SyscallReturnCode(unsafe { ioctl_with_ref(queue, request, &program) }).into_empty_result()
+    SyscallReturnCode(unsafe { ioctl_with_ref(queue, request_number(request), &program) })
+        .into_empty_result()
 }

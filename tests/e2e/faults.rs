@@ -202,12 +202,12 @@ fn running_out_of_descriptors_costs_a_connection(host: &Host) {
     let backend = Backend::start(host, "");
     let limit = |count| host.sh(&format!("prlimit --pid {} --nofile={count}:", backend.pid()));
 
-    limit(4);
+    limit(8);
     let front_end = FrontEnd::connect(&backend.socket);
     backend.expect_log("Too many open files");
     limit(1000);
     front_end.sync();
-    limit(4);
+    limit(8);
     let event = nix::sys::eventfd::EventFd::new().unwrap();
     front_end.send(Request::SetVringCall, &[0], &[std::os::fd::AsFd::as_fd(&event)]);
     front_end.expect_close();
