@@ -122,10 +122,10 @@ pub fn restrict_system_calls(dials: bool) -> Result<()> {
     rules.insert(libc::SYS_tgkill, one_of(0, &[std::process::id().into()])?);
     let requests = RUNTIME_REQUESTS.into_iter().chain([libc::FIONREAD, libc::FIONBIO]);
     rules.insert(libc::SYS_ioctl, one_of(1, &Vec::from_iter(requests.map(request_number)))?);
-    rules.insert(
-        libc::SYS_fcntl,
-        one_of(1, &[libc::F_GETFD, libc::F_GETFL, libc::F_SETFL, libc::F_DUPFD_CLOEXEC].map(int))?,
-    );
+    let commands = [libc::F_GETFD, libc::F_GETFL, libc::F_SETFL, libc::F_DUPFD_CLOEXEC];
+    // musl follows the last with this.
+    let commands = commands.into_iter().chain(cfg!(target_env = "musl").then_some(libc::F_SETFD));
+    rules.insert(libc::SYS_fcntl, one_of(1, &Vec::from_iter(commands.map(int)))?);
     rules.insert(libc::SYS_io_uring_register, one_of(1, &[UNREGISTER_FILES.into()])?);
     for call in [libc::SYS_mmap, libc::SYS_mprotect] {
         rules.insert(call, vec![when(2, SeccompCmpOp::MaskedEq(int(libc::PROT_EXEC)), 0)?]);
