@@ -18,6 +18,7 @@ mod flow;
 pub mod fuzzing;
 mod inherited;
 mod offload;
+mod parcel;
 mod ring;
 mod stats;
 mod sys;

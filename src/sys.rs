@@ -4,7 +4,7 @@
 use std::fs::File;
 use std::io::{self, IoSliceMut};
 use std::mem::MaybeUninit;
-use std::os::fd::{AsFd, FromRawFd, OwnedFd, RawFd};
+use std::os::fd::{AsFd, AsRawFd, FromRawFd, OwnedFd, RawFd};
 
 use nix::fcntl::{FcntlArg, OFlag, fcntl};
 use rustix::net::{RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, ReturnFlags, recvmsg};
@@ -64,4 +64,12 @@ pub fn set_nonblocking(fd: impl AsFd) -> io::Result<()> {
 pub fn request_number(request: libc::Ioctl) -> u64 {
     let [a, b, c, d, ..] = request.to_le_bytes();
     u32::from_le_bytes([a, b, c, d]).into()
+}
+
+/// Makes the descriptor that `owner` has refer to `file`.
+pub fn redirect(owner: &mut impl AsRawFd, file: impl AsFd) -> io::Result<()> {
+    // SAFETY: the descriptor stays open, and the caller has the only access to its owner.
+    let result =
+        unsafe { libc::dup3(file.as_fd().as_raw_fd(), owner.as_raw_fd(), libc::O_CLOEXEC) };
+    nix::errno::Errno::result(result).map(drop).map_err(Into::into)
 }

@@ -15,11 +15,13 @@ mod overhead;
 mod pktgen;
 mod plot;
 mod profile;
+mod rate;
 mod reference;
 mod results;
 mod targets;
 mod tcp;
 mod timing;
+mod upgrade;
 
 use std::path::PathBuf;
 use std::time::Instant;
@@ -48,6 +50,10 @@ enum Scenario {
     Delay,
     /// What a dead or slow guest costs a healthy one
     Neighbour,
+    /// How well limits on rates are kept
+    Rate,
+    /// The pause of a take-over
+    Upgrade,
     /// pktgen into a guest that drops in XDP, for QEMU's tap, vhost-net and the backend
     Coupling,
 }
@@ -201,6 +207,8 @@ fn main() {
             Scenario::Overhead => overhead::measure,
             Scenario::Delay => delay::measure,
             Scenario::Neighbour => neighbour::measure,
+            Scenario::Rate => rate::measure,
+            Scenario::Upgrade => upgrade::measure,
             Scenario::Coupling => coupling::measure,
         };
         measure(&mut Run { options: &options, results: &mut results, scenario });

@@ -2,7 +2,7 @@
 
 use crate::results::{Results, markdown, median, summary};
 use crate::timing::{BARE, TIME};
-use crate::{coalesce, cost, delay, flood, neighbour, overhead, tcp};
+use crate::{coalesce, cost, delay, flood, neighbour, overhead, rate, tcp, upgrade};
 
 #[derive(Clone, Copy)]
 enum Bound {
@@ -126,6 +126,12 @@ pub fn table(results: &Results) -> String {
     table.value(real(delay::PROBES), "aqm", AtLeast(99.0));
     for (case, _) in neighbour::AILMENTS {
         table.value(["neighbour", case, neighbour::THROUGH], "backend", AtLeast(99.0));
+    }
+    for (direction, (limit, _)) in itertools::iproduct!(rate::DIRECTIONS, rate::LIMITS) {
+        table.value(["rate", direction, rate::ERROR], limit, AtMost(3.0));
+    }
+    for (case, _) in upgrade::CASES {
+        table.value(["upgrade", case, upgrade::PAUSE], "take-over", AtMost(10.0));
     }
     if table.lines.len() > 1 { markdown("targets", &table.lines) } else { String::new() }
 }

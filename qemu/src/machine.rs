@@ -40,11 +40,25 @@ impl Vm {
         let directory = tempfile::tempdir().unwrap();
         let mut vm = Self::launch(directory.path(), &qemu.into(), &[], &[]);
         vm.finish();
-        vm.execute("stop", json!({}));
-        vm.execute("migrate-set-parameters", json!({ "max-bandwidth": 1_u64 << 34 }));
-        let path = qemu.saved_guest();
-        vm.execute("migrate", json!({ "uri": format!("exec:cat > '{}'", path.display()) }));
-        vm.await_migration();
+        vm.save_to(&qemu.saved_guest());
+    }
+
+    /// Pauses the guest, and writes its state to a file.
+    pub fn save_to(&mut self, path: &Path) {
+        self.execute("stop", json!({}));
+        self.execute("migrate-set-parameters", json!({ "max-bandwidth": 1_u64 << 34 }));
+        self.execute("migrate", json!({ "uri": format!("exec:cat > '{}'", path.display()) }));
+        self.await_migration();
+    }
+
+    /// Runs the guest from such a file. This VM must be waiting for a migration.
+    pub fn load_from(&mut self, path: &Path) {
+        self.execute(
+            "migrate-incoming",
+            json!({ "uri": format!("exec:cat '{}'", path.display()) }),
+        );
+        self.await_migration();
+        self.execute("cont", json!({}));
     }
 
     fn restore(host: &Host, config: &Config, nics: &[Nic<'_>]) -> Self {
@@ -52,9 +66,7 @@ impl Vm {
         assert!(path.exists(), "{} is missing; run qemu/setup saved-guests", path.display());
         let waiting = Config { incoming: true, ..config.clone() };
         let mut vm = Self::launch(&host.path(""), &waiting, nics, &[]);
-        vm.execute("migrate-incoming", json!({ "uri": format!("exec:cat '{}'", path.display()) }));
-        vm.await_migration();
-        vm.execute("cont", json!({}));
+        vm.load_from(&path);
         for index in 0..nics.len() {
             assert_eq!(vm.monitor(&format!("device_add {}", config.card(index))), "");
             vm.sh(&format!("until [ -e /sys/class/net/eth{index} ]; do sleep 1; done"));

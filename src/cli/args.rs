@@ -11,6 +11,7 @@ use macaddr::MacAddr6;
 use nix::unistd::Gid;
 
 use super::offloads::{self, OffloadList};
+use super::rates::RateArgs;
 use super::values::{self, CpuList, Timeout};
 use crate::daemon::{Config, Endpoint};
 use crate::flow::LimitMode;
@@ -58,6 +59,8 @@ pub struct Cli {
 pub enum Command {
     /// Show the counters of a running backend, with those of its TAP and qdisc
     Stats(StatsArgs),
+    /// Change the limits on the rates of a running backend
+    Set(SetArgs),
     /// Say whether backpressure works on this host and device; changes nothing
     Check(CheckArgs),
     /// Print the man page or a shell's completions
@@ -94,6 +97,16 @@ pub struct StatsArgs {
     /// Print rates every second, until interrupted
     #[arg(long, group = "format")]
     pub watch: bool,
+}
+
+#[derive(Debug, Args)]
+#[command(group(ArgGroup::new("change").required(true).multiple(true).args(["rate_to_guest", "rate_from_guest"])))]
+pub struct SetArgs {
+    /// The backend's vhost-user socket
+    #[arg(long, value_name = "PATH")]
+    pub socket_path: PathBuf,
+    #[command(flatten)]
+    pub rates: RateArgs,
 }
 
 #[derive(Debug, Args)]
@@ -152,6 +165,12 @@ pub struct ServeArgs {
     /// Serve statistics here [default: the socket's path with .stats added]
     #[arg(long, value_name = "PATH")]
     stats_socket: Option<PathBuf>,
+    /// Replace the backend that runs on --socket-path, unnoticed by its front end
+    #[arg(long, requires = "socket_path", conflicts_with = "tap_fd")]
+    take_over: bool,
+    /// With --take-over, go on in the background once that has succeeded
+    #[arg(long, requires = "take_over")]
+    pub detach: bool,
 
     /// Attach to this TAP, or create it, and bring it up
     #[arg(long, value_name = "NAME", group = "device", value_parser = values::device_name)]
@@ -187,6 +206,8 @@ pub struct ServeArgs {
     /// Stop holding frames for a guest that is stuck or too slow for this long, or off
     #[arg(long, value_name = "DURATION", default_value = "2s", value_parser = values::timeout)]
     stall_timeout: Timeout,
+    #[command(flatten)]
+    rates: RateArgs,
 
     /// How the TAP is read and written: auto is uring where that works
     #[arg(long, value_name = "MODE", ignore_case = true, default_value = "auto")]
@@ -247,6 +268,8 @@ impl ServeArgs {
             coalesce: self.coalesce == Toggle::On,
             offloads: self.offloads.0,
             mac: self.mac.map(MacAddr6::into_array),
+            take_over: self.take_over,
+            rates: self.rates.changes(),
             sandbox: self.sandbox == Toggle::On,
         })
     }

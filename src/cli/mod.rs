@@ -2,7 +2,9 @@
 
 mod args;
 mod check;
+mod detach;
 mod offloads;
+mod rates;
 mod stats;
 mod values;
 
@@ -14,6 +16,7 @@ use std::process::ExitCode;
 use clap::{CommandFactory, Parser};
 
 use crate::daemon;
+use crate::stats::Journal;
 use args::{Artefact, Cli, Command};
 
 const NAME: &str = env!("CARGO_PKG_NAME");
@@ -33,16 +36,20 @@ pub fn run(args: impl IntoIterator<Item = OsString>) -> ExitCode {
             .map_err(Into::into)
             .map(|()| ExitCode::SUCCESS)
     } else {
-        Cli::try_parse_from(args).map_err(Into::into).and_then(execute)
+        Cli::try_parse_from(&args).map_err(Into::into).and_then(|cli| execute(cli, &args))
     };
-    outcome.unwrap_or_else(report)
+    let code = outcome.unwrap_or_else(report);
+    Journal::settle();
+    code
 }
 
-fn execute(cli: Cli) -> Result<ExitCode, Box<dyn Error>> {
+fn execute(cli: Cli, args: &[OsString]) -> Result<ExitCode, Box<dyn Error>> {
     start_logging();
     match cli.command {
+        None if cli.serve.detach => return Ok(detach::run(args)?),
         None => daemon::serve(&cli.serve.into_config()?)?,
         Some(Command::Stats(args)) => stats::show(&args)?,
+        Some(Command::Set(args)) => daemon::set_limits(&args.socket_path, args.rates.changes())?,
         Some(Command::Check(args)) => return Ok(check::show(&args)?),
         Some(Command::Generate { artefact }) => generate(artefact)?,
     }
@@ -64,7 +71,7 @@ fn report(error: Box<dyn Error>) -> ExitCode {
         Err(error) => (error.to_string(), ExitCode::FAILURE),
     };
     // There is nowhere left to report a failure of this.
-    let _ = writeln!(io::stderr(), "{NAME}: {line}");
+    let _ = Journal.write_all(format!("{NAME}: {}\n", printable(&line)).as_bytes());
     code
 }
 
@@ -80,6 +87,11 @@ fn one_line(error: &clap::Error) -> String {
         .join("; ")
 }
 
+/// Names come from outside, and must not start a line or steer a terminal.
+fn printable(text: &str) -> String {
+    text.replace(char::is_control, "\u{fffd}")
+}
+
 fn start_logging() {
     // virtio-queue logs what a guest does wrong without a limit; the backend reports it itself.
     let _ = env_logger::Builder::new()
@@ -87,8 +99,10 @@ fn start_logging() {
         .parse_default_env()
         .filter_module("virtio_queue", log::LevelFilter::Off)
         .format(|out, record| {
-            writeln!(out, "{NAME}: {}: {}", record.level().as_str().to_lowercase(), record.args())
+            let level = record.level().as_str().to_lowercase();
+            writeln!(out, "{NAME}: {level}: {}", printable(&record.args().to_string()))
         })
+        .target(env_logger::Target::Pipe(Box::new(Journal)))
         .try_init();
 }
 

@@ -19,8 +19,15 @@ pub struct CpuList(pub Vec<usize>);
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Timeout(pub Option<Duration>);
 
-fn duration(text: &str) -> Result<Duration, String> {
-    humantime::parse_duration(text)
+pub fn duration(text: &str) -> Result<Duration, String> {
+    // The parser panics on a sum of just over 2^64 seconds, which needs long numbers.
+    let modest = text.len() <= 64
+        && text.split(|c: char| !c.is_ascii_digit() && c != ' ').all(|digits| digits.len() <= 10);
+    if !modest {
+        return Err("it is too long".into());
+    }
+    // To the parser, `M` alone is a month.
+    humantime::parse_duration(&text.to_lowercase())
         .map_err(|_| "expected a number with a unit, such as 50us, 500ms or 2s".into())
 }
 
@@ -131,6 +138,7 @@ mod tests {
         for (text, micros) in [
             ("500ms", 500_000),
             ("2s", 2_000_000),
+            ("20MS", 20_000),
             ("1.5s", 1_500_000),
             ("50us", 50),
             ("50µs", 50),
@@ -139,7 +147,7 @@ mod tests {
             assert_eq!(timeout(text), Ok(Timeout(Some(Duration::from_micros(micros)))));
         }
         assert_eq!(timeout("off"), Ok(Timeout(None)));
-        for bad in ["", "2", "0", "0s", "-1s", "soon"] {
+        for bad in ["", "2", "0", "0s", "-1s", "soon", "18446744073709551615s 1000ms"] {
             assert!(timeout(bad).is_err(), "{bad}");
         }
         assert!(busy_poll("1s").is_ok() && busy_poll("1001ms").is_err());

@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use nix::unistd::Gid;
 
+use super::LimitChanges;
 use crate::flow::LimitMode;
 use crate::tap::{Engine, Queueing, Source};
 use crate::vhost::OffloadSet;
@@ -41,6 +42,8 @@ pub struct Config {
     pub busy_poll: Option<Duration>,
     pub cpus: Vec<usize>,
     pub sandbox: bool,
+    pub take_over: bool,
+    pub rates: LimitChanges,
 }
 
 impl Config {
@@ -52,9 +55,18 @@ impl Config {
     }
 }
 
+fn beside(socket: &Path, suffix: &str) -> PathBuf {
+    let mut path = socket.as_os_str().to_owned();
+    path.push(suffix);
+    path.into()
+}
+
 /// The statistics socket beside a vhost-user socket.
 pub fn stats_path(socket: &Path) -> PathBuf {
-    let mut path = socket.as_os_str().to_owned();
-    path.push(".stats");
-    path.into()
+    beside(socket, ".stats")
+}
+
+/// The one through which the backend is changed or replaced.
+pub fn admin_path(socket: &Path) -> PathBuf {
+    beside(socket, ".admin")
 }

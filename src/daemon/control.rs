@@ -1,4 +1,4 @@
-//! The control thread's loop: signals, the front end, news from workers, and statistics.
+//! The control thread's loop: signals, the front end, news from workers, statistics and requests.
 
 use std::io::{self, Write};
 use std::os::fd::AsFd;
@@ -9,10 +9,11 @@ use nix::errno::Errno;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sys::eventfd::EventFd;
 use nix::sys::signalfd::SignalFd;
+use nix::unistd::Uid;
 
 use super::Error;
-use super::socket::{FrontEnds, Listener};
-use crate::stats::{Modes, Report};
+use super::socket::{FrontEnds, Listener, Sockets};
+use crate::stats::{ControlStats, Journal, Modes, Report};
 use crate::vhost::{Connection, Device, Progress};
 
 /// The time between looks at something that cannot be waited for.
@@ -21,55 +22,72 @@ const RETRY_MS: u8 = 50;
 const STATS_PATIENCE: Duration = Duration::from_millis(200);
 
 pub struct Control {
-    device: Device,
+    pub device: Device,
+    pub sockets: Sockets,
+    pub connection: Option<Connection>,
+    pub user: Uid,
     modes: Modes,
     started: Instant,
-    front_ends: FrontEnds,
-    connection: Option<Connection>,
-    stats: Option<Listener>,
+    /// That of the backends whose counters this one carries on.
+    pub earlier_uptime: Duration,
     signals: SignalFd,
     news: Arc<EventFd>,
-    /// The vhost-user or the statistics socket stays readable although nothing can be done.
+    /// The vhost-user socket or another stays readable although nothing can be done.
     front_end_blocked: bool,
-    stats_blocked: bool,
+    pub listeners_blocked: bool,
     /// The connection wants another look even if nothing comes.
     settling: bool,
+}
+
+/// What has woken the control thread.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Source {
+    Signal,
+    Workers,
+    Link,
+    Stats,
+    Admin,
+    FrontEnd,
 }
 
 impl Control {
     pub fn new(
         device: Device,
         modes: Modes,
-        front_ends: FrontEnds,
-        stats: Option<Listener>,
+        sockets: Sockets,
         signals: SignalFd,
         news: Arc<EventFd>,
     ) -> Self {
         Self {
             device,
+            sockets,
+            connection: None,
+            user: Uid::effective(),
             modes,
             started: Instant::now(),
-            front_ends,
-            connection: None,
-            stats,
+            earlier_uptime: Duration::ZERO,
             signals,
             news,
             front_end_blocked: false,
-            stats_blocked: false,
+            listeners_blocked: false,
             settling: false,
         }
     }
 
-    pub fn run(mut self) -> Result<(), Error> {
-        let result = self.serve();
-        if result.is_ok() && self.connection.is_some() {
-            self.device.follow_nobody()?;
-        }
-        result
+    pub fn uptime(&self) -> Duration {
+        self.earlier_uptime.saturating_add(self.started.elapsed())
     }
 
-    fn serve(&mut self) -> Result<(), Error> {
-        self.device.follow_link();
+    /// Resumes the paused workers.
+    pub fn resume(&mut self) -> Result<(), Error> {
+        match &self.connection {
+            Some(connection) => Ok(connection.resume(&mut self.device)?),
+            None => Ok(self.device.follow_nobody()?),
+        }
+    }
+
+    pub fn run(mut self) -> Result<(), Error> {
+        self.follow_link();
         loop {
             if self.connection.is_none() {
                 self.connect();
@@ -80,52 +98,74 @@ impl Control {
             if let Some(connection) = &mut self.connection {
                 connection.serve_command(&mut self.device)?;
             }
-            let [signalled, news, link, stats] = self.wait()?;
-            if signalled {
-                log::info!("stopping on a signal");
-                return Ok(());
-            }
-            if news {
-                self.news.read().map_err(io::Error::from)?;
-                self.device.follow_workers()?;
-            }
-            if link {
-                let link = self.device.follow_link();
-                self.connection.iter().for_each(|connection| connection.follow_link(link));
-            }
-            if stats || self.stats_blocked {
-                self.send_stats()?;
+            for source in self.wait()? {
+                match source {
+                    Source::Signal => return self.stop(),
+                    Source::Workers => {
+                        self.news.read().map_err(io::Error::from)?;
+                        self.device.follow_workers()?;
+                    }
+                    Source::Link => self.follow_link(),
+                    Source::Stats => self.send_stats()?,
+                    Source::Admin if self.serve_admin()? => return Ok(()),
+                    Source::Admin | Source::FrontEnd => {}
+                }
             }
         }
     }
 
-    /// Sleeps, and returns whether a signal, a worker, the link or a reader of statistics has news.
-    fn wait(&self) -> io::Result<[bool; 4]> {
-        let front_end = match (&self.connection, &self.front_ends) {
+    fn stop(&mut self) -> Result<(), Error> {
+        log::info!("stopping on a signal");
+        if self.connection.is_some() {
+            self.device.follow_nobody()?;
+        }
+        Ok(())
+    }
+
+    fn follow_link(&mut self) {
+        let link = self.device.follow_link();
+        self.connection.iter().for_each(|connection| connection.follow_link(link));
+    }
+
+    fn wait(&mut self) -> io::Result<Vec<Source>> {
+        let listening = !std::mem::take(&mut self.listeners_blocked);
+        let front_end = match (&self.connection, &self.sockets.front_ends) {
             _ if self.front_end_blocked => None,
             (Some(connection), _) => Some(connection.as_fd()),
             (None, FrontEnds::Listening(listener)) => Some(listener.as_fd()),
             (None, _) => None,
         };
-        let stats = self.stats.as_ref().filter(|_| !self.stats_blocked).map(AsFd::as_fd);
         let kick = self.connection.as_ref().and_then(Connection::command_kick);
-        let [signals, news, link] =
-            [self.signals.as_fd(), self.news.as_fd(), self.device.link_news()].map(Some);
-        let sources = [signals, news, link, stats, front_end, kick.as_ref().map(AsFd::as_fd)];
-        let mut polled: Vec<_> =
-            sources.iter().flatten().map(|fd| PollFd::new(*fd, PollFlags::POLLIN)).collect();
-        let retry = front_end.is_none() || self.stats_blocked || self.settling;
+        let Sockets { stats, admin, .. } = &self.sockets;
+        let sources = [
+            (Source::Signal, Some(self.signals.as_fd())),
+            (Source::Workers, Some(self.news.as_fd())),
+            (Source::Link, Some(self.device.link_news())),
+            (Source::Stats, stats.as_ref().filter(|_| listening).map(AsFd::as_fd)),
+            // A request would resume the workers.
+            (
+                Source::Admin,
+                admin.as_ref().filter(|_| listening && !self.settling).map(AsFd::as_fd),
+            ),
+            (Source::FrontEnd, front_end),
+            (Source::FrontEnd, kick.as_ref().map(AsFd::as_fd)),
+        ];
+        let watched = sources
+            .into_iter()
+            .filter_map(|(source, fd)| Some((source, PollFd::new(fd?, PollFlags::POLLIN))));
+        let (sources, mut polled): (Vec<_>, Vec<_>) = watched.unzip();
+        let retry = front_end.is_none() || !listening || self.settling;
         match poll(&mut polled, if retry { RETRY_MS.into() } else { PollTimeout::NONE }) {
             Ok(_) | Err(Errno::EINTR) => {}
             Err(errno) => return Err(errno.into()),
         }
-        let ready = |index: usize| polled[index].any().unwrap_or(false);
-        Ok([ready(0), ready(1), ready(2), stats.is_some() && ready(3)])
+        let ready = sources.into_iter().zip(polled).filter(|(_, fd)| fd.any().unwrap_or(false));
+        Ok(ready.map(|(source, _)| source).collect())
     }
 
     fn connect(&mut self) {
         let session = |stream| Connection::new(stream, self.device.new_session());
-        match self.front_ends.next().and_then(|stream| stream.map(session).transpose()) {
+        match self.sockets.front_ends.next().and_then(|stream| stream.map(session).transpose()) {
             Ok(connection) => {
                 self.front_end_blocked = false;
                 self.connection = connection;
@@ -164,7 +204,7 @@ impl Control {
         // The workers let go of the guest's memory before the front end sees the socket close.
         self.device.follow_nobody()?;
         self.connection = None;
-        match (&self.front_ends, progress) {
+        match (&self.sockets.front_ends, progress) {
             (FrontEnds::Once(_), Progress::Broken(_)) => Err(Error::FrontEnd),
             (FrontEnds::Once(_), _) => Ok(false),
             _ => Ok(true),
@@ -172,14 +212,20 @@ impl Control {
     }
 
     fn send_stats(&mut self) -> Result<(), Error> {
-        let accepted = self.stats.as_ref().map_or(Ok(None), Listener::accept);
-        self.stats_blocked = accepted.is_err();
+        let accepted = self.sockets.stats.as_ref().map_or(Ok(None), Listener::accept);
+        self.listeners_blocked |= accepted.is_err();
         let Ok(Some(mut reader)) = accepted else { return Ok(()) };
+        let [rate_to_guest, rate_from_guest] =
+            [&self.device.limits.to_guest, &self.device.limits.from_guest]
+                .map(|bucket| bucket.as_ref().map(|bucket| bucket.rate.to_string()));
         let report = Report {
-            uptime_seconds: self.started.elapsed().as_secs_f64(),
-            modes: self.modes.clone(),
+            uptime_seconds: self.uptime().as_secs_f64(),
+            modes: Modes { rate_to_guest, rate_from_guest, ..self.modes.clone() },
             front_end: self.connection.as_ref().map(Connection::summary),
-            control: self.device.stats.clone(),
+            control: ControlStats {
+                log_lines_lost: Journal::lost_lines(),
+                ..self.device.stats.clone()
+            },
             tap: self.device.tap_stats()?,
             pairs: self.device.pair_stats(),
         };

@@ -33,6 +33,7 @@ const ALLOWED: &[libc::c_long] = &[
     libc::SYS_sendto,
     libc::SYS_sendmsg,
     libc::SYS_setsockopt,
+    libc::SYS_getsockopt,
     libc::SYS_ppoll,
     libc::SYS_close,
     libc::SYS_fstat,

@@ -1,66 +1,128 @@
 //! Everything that needs privileges, in order, and then their surrender.
 
-use std::io;
+use std::io::{self, Write};
+use std::path::Path;
 use std::sync::Arc;
 
 use nix::sys::eventfd::{EfdFlags, EventFd};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use nix::sys::signal::{SigSet, Signal};
 use nix::sys::signalfd::{SfdFlags, SignalFd};
-use sd_notify::NotifyState;
 
+use super::admin::{self, Answer, Request, Setup, VERSION};
 use super::control::Control;
-use super::socket::{FrontEnds, Listener};
-use super::{Config, Endpoint, Error, sandbox, stats_path};
+use super::socket::{FrontEnds, Sockets};
+use super::{Config, Endpoint, Error, sandbox};
 use crate::flow::{Backlog, LimitMode, Rules};
 use crate::inherited::Inherited;
 use crate::offload::Coalescing;
-use crate::stats::Modes;
+use crate::parcel;
+use crate::stats::{Journal, Modes};
 use crate::tap::diagnosis::{self, Severity};
 use crate::tap::{Backpressure, Engine, Offloads, Source, Tap};
-use crate::vhost::{Card, Device, OffloadSet};
-use crate::worker::{Settings, Worker};
+use crate::vhost::{Card, Connection, Device, OffloadSet};
+use crate::worker::{self, Settings, Worker};
 
-/// Runs the backend until it is told to stop.
+/// Runs the backend until it is told to stop, or is replaced.
 pub fn serve(config: &Config) -> Result<(), Error> {
-    let mut inherited = Inherited::claim(config.descriptors());
+    let inherited = Inherited::claim(config.descriptors());
     let signals = take_signals()?;
     raise_descriptor_limit();
-    let front_ends = FrontEnds::open(&config.endpoint, config.socket_group, &mut inherited)?;
-    let stats_socket =
-        config.stats_socket.clone().or_else(|| front_ends.path().as_deref().map(stats_path));
-    let stats = stats_socket.map(|path| Listener::bind(&path, config.socket_group)).transpose()?;
+    let control = match &config.endpoint {
+        Endpoint::Listen(path) | Endpoint::Connect(path) if config.take_over => {
+            take_over(config, path, signals)?
+        }
+        _ => start(config, inherited, signals)?,
+    };
+    log::info!("ready");
+    control.run()
+}
 
+/// All that can fail is tried before the TAP's link and qdisc are changed.
+fn start(config: &Config, mut inherited: Inherited, signals: SignalFd) -> Result<Control, Error> {
+    let sockets = Sockets::open(config, &mut inherited)?;
     let mut tap = Tap::open(&config.tap, config.backpressure, &mut inherited)?;
-    let (settings, card) = (settings(config, &tap)?, card(config, &tap)?);
-    let backpressure = tap.backpressure() == Backpressure::On;
-    tap.configure(
-        &config.queueing,
-        settings.rules.backlog == Backlog::Qdisc,
-        matches!(config.tap, Source::Named { .. }),
-    )?;
-    let modes = modes(config, &settings, backpressure);
-    log_start(&tap, &modes)?;
+    worker::check_cpus(tap.queues().len(), &config.cpus)?;
+    tap.rehearse(&config.queueing)?;
+    let engine = engine(config, &tap)?;
+    tap.prepare()?;
+    let (settings, card) = (settings(config, &tap, engine), card(config, &tap)?);
+    let (short_ring, bring_up) =
+        (settings.rules.backlog == Backlog::Qdisc, matches!(config.tap, Source::Named { .. }));
+    tap.configure(&config.queueing, short_ring, bring_up)?;
 
-    // Capabilities belong to threads, and the workers inherit these.
-    let dials = matches!(config.endpoint, Endpoint::Connect(_));
-    if config.sandbox {
-        sandbox::drop_capabilities(dials).map_err(Error::Sandbox)?;
+    let mut control = assemble(config, sockets, tap, card, &settings, signals)?;
+    control.change_limits(config.rates);
+    control.resume()?;
+    close_sandbox(config, &control)?;
+    control.sockets.manager.tell("READY=1");
+    Ok(control)
+}
+
+fn take_over(config: &Config, path: &Path, signals: SignalFd) -> Result<Control, Error> {
+    let socket = admin::ask(path, &Request::TakeOver { version: VERSION })?;
+    let (answer, mut files) =
+        parcel::receive_with::<Answer<Setup>>(&socket).map_err(Error::Admin)?;
+    let setup = answer.map_err(Error::Refused)?;
+    let sockets = Sockets::restore(&setup.sockets, &mut files, path).map_err(Error::Admin)?;
+    let tap = Tap::restore(&setup.device.tap, &mut files, config.backpressure)?;
+    let pairs = tap.queues().len();
+    if !matches!(&config.tap, Source::Named { name, queues } if name == tap.name() && usize::from(*queues) == pairs)
+    {
+        return Err(Error::OtherDevice { tap: tap.name().into(), pairs });
     }
+    let (settings, card) = (settings(config, &tap, engine(config, &tap)?), card(config, &tap)?);
+
+    let mut control = assemble(config, sockets, tap, card, &settings, signals)?;
+    let restore = |saved| Connection::restore(saved, &mut files, control.device.new_session());
+    control.connection =
+        setup.connection.as_ref().map(restore).transpose().map_err(Error::Admin)?;
+    [setup.limits, config.rates].into_iter().for_each(|changes| control.change_limits(changes));
+    close_sandbox(config, &control)?;
+    control.take_over(&socket, setup)?;
+    // There need not be anyone who reads it.
+    let _ = writeln!(io::stdout(), "{}", std::process::id());
+    Ok(control)
+}
+
+fn dials(sockets: &Sockets) -> bool {
+    matches!(sockets.front_ends, FrontEnds::Dialling(_))
+}
+
+/// Starts all threads. Capabilities belong to threads, so it gives those up first.
+fn assemble(
+    config: &Config,
+    sockets: Sockets,
+    tap: Tap,
+    card: Card,
+    settings: &Settings,
+    signals: SignalFd,
+) -> Result<Control, Error> {
+    let modes = modes(config, settings, tap.backpressure() == Backpressure::On);
+    log_start(&tap, &modes)?;
+    if config.sandbox {
+        sandbox::drop_capabilities(dials(&sockets)).map_err(Error::Sandbox)?;
+    }
+    Journal::start_thread()?;
     let news = Arc::new(EventFd::from_flags(EfdFlags::EFD_CLOEXEC).map_err(io::Error::from)?);
     let queues = tap.queues().iter().enumerate();
     let workers = queues
         .map(|(pair, queue)| Worker::spawn(pair, queue.clone(), settings.clone(), news.clone()));
     let workers = workers.collect::<Result<_, _>>()?;
-    let device = Device::new(tap, card, workers, settings.coalescing)?;
-    if let Err(error) = sd_notify::notify(false, &[NotifyState::Ready]) {
-        log::warn!("cannot tell the service manager that the backend is ready: {error}");
-    }
+    Ok(Control::new(
+        Device::new(tap, card, workers, settings.coalescing),
+        modes,
+        sockets,
+        signals,
+        news,
+    ))
+}
+
+fn close_sandbox(config: &Config, control: &Control) -> Result<(), Error> {
     if config.sandbox {
-        sandbox::restrict_system_calls(dials).map_err(Error::Sandbox)?;
+        sandbox::restrict_system_calls(dials(&control.sockets)).map_err(Error::Sandbox)?;
     }
-    log::info!("ready");
-    Control::new(device, modes, front_ends, stats, signals, news).run()
+    Ok(())
 }
 
 /// Signals then arrive as data, also if they come during set-up.
@@ -78,9 +140,8 @@ fn raise_descriptor_limit() {
     }
 }
 
-/// Resolves each `auto`.
-fn settings(config: &Config, tap: &Tap) -> Result<Settings, Error> {
-    let engine = match config.engine {
+fn engine(config: &Config, tap: &Tap) -> Result<Engine, Error> {
+    Ok(match config.engine {
         Some(Engine::Plain) => Engine::Plain,
         wanted => match Engine::probe_uring(tap.queues().first()) {
             Ok(()) => Engine::Uring,
@@ -90,7 +151,11 @@ fn settings(config: &Config, tap: &Tap) -> Result<Settings, Error> {
                 Engine::Plain
             }
         },
-    };
+    })
+}
+
+/// Resolves each other `auto`.
+fn settings(config: &Config, tap: &Tap, engine: Engine) -> Settings {
     let backlog = match (config.fair_queue, tap.backpressure()) {
         (Some(true), _) => Backlog::FairQueue,
         (_, Backpressure::On) => Backlog::Qdisc,
@@ -102,7 +167,7 @@ fn settings(config: &Config, tap: &Tap) -> Result<Settings, Error> {
     if config.coalesce && !coalescing.covers(Offloads::USO) {
         log::info!("coalescing TCP alone: UDP needs the TAP's USO, from Linux 6.2");
     }
-    Ok(Settings {
+    Settings {
         engine,
         coalescing,
         rules: Rules {
@@ -113,7 +178,7 @@ fn settings(config: &Config, tap: &Tap) -> Result<Settings, Error> {
         },
         busy_poll: config.busy_poll,
         cpus: config.cpus.clone(),
-    })
+    }
 }
 
 fn card(config: &Config, tap: &Tap) -> Result<Card, Error> {
@@ -138,6 +203,7 @@ fn modes(config: &Config, settings: &Settings, backpressure: bool) -> Modes {
         batch: settings.rules.batch(),
         sandbox: config.sandbox,
         coalesce: config.coalesce,
+        ..Modes::default()
     }
 }
 

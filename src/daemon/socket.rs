@@ -1,8 +1,10 @@
 //! The Unix sockets: listening on a path, connecting to one, or inheriting one.
 
+use std::ffi::OsStr;
 use std::fs::{self, Permissions};
 use std::io::{self, ErrorKind};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{FileTypeExt, MetadataExt, PermissionsExt, lchown};
 use std::os::unix::net::{UnixDatagram, UnixListener, UnixStream};
 use std::path::{Path, PathBuf};
@@ -12,14 +14,21 @@ use nix::sys::socket::{self, AddressFamily, SockFlag, SockType, UnixAddr, getsoc
 use nix::sys::stat::{Mode, umask};
 use nix::unistd::Gid;
 
-use super::{Endpoint, Error};
+use serde::{Deserialize, Serialize};
+use serde_bytes::ByteBuf;
+
+use super::manager::Manager;
+use super::{Config, Endpoint, Error, admin_path, stats_path};
 use crate::inherited::Inherited;
+use crate::parcel::{FileRef, Files};
 
 /// A listening socket. If it made its file, it removes it again.
 pub struct Listener {
     socket: UnixListener,
     /// The path, and the inode that shows whether the file is still ours.
     file: Option<(PathBuf, u64)>,
+    /// During a take-over, another process is in charge of the file.
+    in_charge: bool,
 }
 
 impl Listener {
@@ -46,8 +55,14 @@ impl Listener {
         let socket = UnixListener::bind(path);
         umask(mask);
         let socket = socket.map_err(failed)?;
-        let listener =
-            Self { socket, file: Some((path.into(), fs::metadata(path).map_err(failed)?.ino())) };
+        let listener = Self {
+            socket,
+            file: Some((
+                std::path::absolute(path).map_err(failed)?,
+                fs::metadata(path).map_err(failed)?.ino(),
+            )),
+            in_charge: true,
+        };
         listener.socket.set_nonblocking(true).map_err(failed)?;
         if let Some(group) = group {
             lchown(path, None, Some(group.as_raw()))
@@ -55,6 +70,20 @@ impl Listener {
                 .map_err(|source| Error::SocketGroup { path: path.into(), source })?;
         }
         Ok(listener)
+    }
+
+    /// The path is made absolute by whoever binds, so it holds for a successor too.
+    fn save(&self, files: &mut Files) -> io::Result<SavedListener> {
+        let file = self.file.as_ref().map(|(path, inode)| (bytes_of(path), *inode));
+        Ok(SavedListener { socket: files.put(&self.socket)?, file })
+    }
+
+    fn restore(saved: &SavedListener, files: &mut Files) -> io::Result<Self> {
+        Ok(Self {
+            socket: OwnedFd::from(files.take(saved.socket)?).into(),
+            file: saved.file.as_ref().map(|(path, inode)| (path_of(path), *inode)),
+            in_charge: false,
+        })
     }
 
     /// Returns `None` if no one is waiting.
@@ -80,6 +109,7 @@ impl AsFd for Listener {
 impl Drop for Listener {
     fn drop(&mut self) {
         if let Some((path, inode)) = &self.file
+            && self.in_charge
             && fs::symlink_metadata(path).is_ok_and(|file| file.ino() == *inode)
             && let Err(error) = fs::remove_file(path)
         {
@@ -120,7 +150,7 @@ impl FrontEnds {
             let socket = UnixListener::from(socket);
             socket.local_addr()?;
             socket.set_nonblocking(true)?;
-            return Ok(Self::Listening(Listener { socket, file: None }));
+            return Ok(Self::Listening(Listener { socket, file: None, in_charge: true }));
         }
         let stream = UnixStream::from(socket);
         stream.peer_addr()?;
@@ -155,5 +185,97 @@ fn dial(path: &Path) -> io::Result<Option<UnixStream>> {
         Ok(()) => Ok(Some(stream.into())),
         Err(Errno::ENOENT | Errno::ECONNREFUSED | Errno::EAGAIN) => Ok(None),
         Err(errno) => Err(errno.into()),
+    }
+}
+
+fn bytes_of(path: &Path) -> ByteBuf {
+    ByteBuf::from(path.as_os_str().as_bytes())
+}
+
+fn path_of(bytes: &[u8]) -> PathBuf {
+    OsStr::from_bytes(bytes).into()
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+struct SavedListener {
+    socket: FileRef,
+    file: Option<(ByteBuf, u64)>,
+}
+
+/// What a successor needs. It is a stored format.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct SavedSockets {
+    /// Without it, the backend connects to its socket's path.
+    front_ends: Option<SavedListener>,
+    stats: Option<SavedListener>,
+    admin: Option<SavedListener>,
+    manager: Option<FileRef>,
+}
+
+/// All that the backend listens on or connects to.
+pub struct Sockets {
+    pub front_ends: FrontEnds,
+    pub stats: Option<Listener>,
+    pub admin: Option<Listener>,
+    pub manager: Manager,
+}
+
+impl Sockets {
+    pub fn open(config: &Config, inherited: &mut Inherited) -> Result<Self, Error> {
+        let front_ends = FrontEnds::open(&config.endpoint, config.socket_group, inherited)?;
+        let path = front_ends.path();
+        let stats = config.stats_socket.clone().or_else(|| path.as_deref().map(stats_path));
+        let stats = stats.map(|path| Listener::bind(&path, config.socket_group)).transpose()?;
+        let admin = match path.map(|path| Listener::bind(&admin_path(&path), None)).transpose() {
+            // With --stats-socket, the socket may lie where this user cannot make another.
+            Err(error @ Error::Listen { .. }) => {
+                log::warn!("`set` and --take-over will not work: {error}");
+                None
+            }
+            admin => admin?,
+        };
+        Ok(Self { front_ends, stats, admin, manager: Manager::connect() })
+    }
+
+    pub fn save(&self, files: &mut Files) -> io::Result<SavedSockets> {
+        let mut save =
+            |listener: Option<&Listener>| listener.map(|listener| listener.save(files)).transpose();
+        let listening = if let FrontEnds::Listening(listener) = &self.front_ends {
+            Some(listener)
+        } else {
+            None
+        };
+        Ok(SavedSockets {
+            front_ends: save(listening)?,
+            stats: save(self.stats.as_ref())?,
+            admin: save(self.admin.as_ref())?,
+            manager: files.put_any(self.manager.0.as_ref())?,
+        })
+    }
+
+    pub fn restore(saved: &SavedSockets, files: &mut Files, path: &Path) -> io::Result<Self> {
+        let mut restore = |saved: &Option<SavedListener>| {
+            saved.as_ref().map(|saved| Listener::restore(saved, files)).transpose()
+        };
+        Ok(Self {
+            front_ends: restore(&saved.front_ends)?
+                .map_or(FrontEnds::Dialling(path.into()), FrontEnds::Listening),
+            stats: restore(&saved.stats)?,
+            admin: restore(&saved.admin)?,
+            manager: Manager(files.take_any(saved.manager)?.map(|file| OwnedFd::from(file).into())),
+        })
+    }
+
+    /// Whether this process removes their files when it ends.
+    pub fn set_in_charge(&mut self, in_charge: bool) {
+        let listening = if let FrontEnds::Listening(listener) = &mut self.front_ends {
+            Some(listener)
+        } else {
+            None
+        };
+        for listener in [listening, self.stats.as_mut(), self.admin.as_mut()].into_iter().flatten()
+        {
+            listener.in_charge = in_charge;
+        }
     }
 }

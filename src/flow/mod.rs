@@ -11,6 +11,7 @@ mod gate;
 mod grain;
 mod ledger;
 mod pool;
+mod rate;
 mod thinning;
 
 pub use dissect::Check;
@@ -21,4 +22,5 @@ pub use gate::{
 };
 pub use grain::Grain;
 pub use ledger::Ledger;
+pub use rate::{Bucket, Purse, Quota, Rate, Unit};
 pub use thinning::Thinning;

@@ -148,6 +148,19 @@ impl Splitter {
         true
     }
 
+    /// Adds to `parts` what is left of `frame`, in a form that suits any guest if it is being cut.
+    pub fn finish(&mut self, frame: &mut [u8], parts: &mut Vec<Vec<u8>>) {
+        loop {
+            parts.push(match &self.cut {
+                Some(cut) => cut.segment(&self.template, frame, false).into(),
+                None => frame.into(),
+            });
+            if self.advance() {
+                return;
+            }
+        }
+    }
+
     /// Forgets the frame that is being cut.
     pub fn abandon(&mut self) {
         self.cut = None;

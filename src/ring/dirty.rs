@@ -16,6 +16,10 @@ impl DirtyLog {
         Self(bitmap)
     }
 
+    pub fn bitmap(&self) -> &MmapRegion {
+        &self.0
+    }
+
     /// Marks bytes that have been written. The front end sizes the log, so it has no interest in
     /// pages beyond its end.
     #[cold]

@@ -21,6 +21,10 @@ impl Counter {
         self.0.store(value as u64, Ordering::Relaxed);
     }
 
+    fn assign(&self, other: &Self) {
+        self.0.store(other.get(), Ordering::Relaxed);
+    }
+
     pub fn get(&self) -> u64 {
         self.0.load(Ordering::Relaxed)
     }
@@ -94,6 +98,33 @@ impl QueueStats {
         Self { drops, ..Self::default() }
     }
 
+    fn counters(&self) -> impl Iterator<Item = &Counter> {
+        let Self {
+            taken,
+            segments_added,
+            trips,
+            frames,
+            bytes,
+            held,
+            drops: _,
+            batches,
+            batch_sizes,
+            kicks,
+            interrupts,
+            faults,
+        } = self;
+        [taken, segments_added, trips, frames, bytes, held, batches, kicks, interrupts, faults]
+            .into_iter()
+            .chain(batch_sizes)
+    }
+
+    fn assign(&self, other: &Self) {
+        self.counters().zip(other.counters()).for_each(|(ours, theirs)| ours.assign(theirs));
+        for (reason, ours) in &self.drops {
+            ours.assign(&other.drops.get(reason).cloned().unwrap_or_default());
+        }
+    }
+
     /// Counts the frames that one batch took from their source.
     pub fn took_batch(&self, frames: usize) {
         if frames > 0 {
@@ -148,6 +179,23 @@ pub struct RxStats {
     pub direct_frames: Counter,
 }
 
+impl RxStats {
+    fn counters(&self) -> [&Counter; 8] {
+        let Self {
+            queue: _,
+            stops,
+            wakes,
+            stopped_ns,
+            limit,
+            stalls,
+            slow_spells,
+            ecn_marks,
+            direct_frames,
+        } = self;
+        [stops, wakes, stopped_ns, limit, stalls, slow_spells, ecn_marks, direct_frames]
+    }
+}
+
 /// Aligned so that two workers share no cache line.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[repr(align(128))]
@@ -169,6 +217,17 @@ impl Default for PairStats {
 }
 
 impl PairStats {
+    /// Goes on from the counts of `other`.
+    pub fn assign(&self, other: &Self) {
+        self.rx
+            .counters()
+            .iter()
+            .zip(other.rx.counters())
+            .for_each(|(ours, theirs)| ours.assign(theirs));
+        self.rx.queue.assign(&other.rx.queue);
+        self.tx.assign(&other.tx);
+    }
+
     pub fn queues(&self) -> [(&'static str, &QueueStats); 2] {
         [("rx", &self.rx.queue), ("tx", &self.tx)]
     }

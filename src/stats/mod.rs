@@ -1,11 +1,13 @@
 //! Counters, the report that carries them, and its formats.
 
 mod counters;
+mod journal;
 pub mod prometheus;
 mod report;
 pub mod table;
 mod throttle;
 
 pub use counters::{Counter, DropReason, PairStats, QueueStats, RxStats};
-pub use report::{ControlStats, FrontEnd, Modes, QdiscStats, Report, TapStats};
+pub use journal::Journal;
+pub use report::{ControlStats, DeviceStats, FrontEnd, Modes, QdiscStats, Report, TapStats};
 pub use throttle::Throttle;

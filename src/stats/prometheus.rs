@@ -72,6 +72,7 @@ impl Display for Metrics<'_> {
     fn fmt(&self, out: &mut Formatter<'_>) -> fmt::Result {
         let mut writer = Writer { out, tap: &self.0.tap.name, name: "" };
         self.backend(&mut writer)?;
+        self.device(&mut writer)?;
         self.queues(&mut writer)?;
         self.intake(&mut writer)
     }
@@ -85,7 +86,7 @@ impl Metrics<'_> {
             ("aqm", &modes.aqm),
             ("rx_limit", &modes.rx_limit),
             ("io", &modes.io),
-            ("qdisc", &tap.qdisc.kind),
+            ("qdisc", &tap.device.as_ref().map_or("", |device| &device.qdisc.kind)),
         ];
         out.sample("", &labels, 1)?;
         out.metric("feature", "The negotiated virtio features.")?;
@@ -111,6 +112,18 @@ impl Metrics<'_> {
             ("stalled_pairs", "Pairs whose guest has stalled.", tap.stalled_pairs.len() as u64),
             ("slow_pairs", "Pairs whose guest is too slow.", tap.slow_pairs.len() as u64),
             ("thinned_flows", "Floods that the TAP thins.", tap.thinned_flows as u64),
+            ("take_overs_total", "Times one backend replaced another.", control.take_overs),
+            ("log_lines_lost_total", "Log lines that were lost.", control.log_lines_lost),
+        ] {
+            out.metric(name, help)?;
+            out.sample("", &[], value)?;
+        }
+        Ok(())
+    }
+
+    fn device(&self, out: &mut Writer<'_, '_>) -> fmt::Result {
+        let Some(tap) = &self.0.tap.device else { return Ok(()) };
+        for (name, help, value) in [
             ("device_ring_frames", "The TAP's txqueuelen.", tap.txqueuelen.into()),
             ("device_tx_frames_total", "Frames read from the TAP.", tap.tx_packets),
             (

@@ -27,6 +27,11 @@ pub struct Modes {
     pub sandbox: bool,
     #[serde(default)]
     pub coalesce: bool,
+    /// The limits on rates, as the options take them.
+    #[serde(default)]
+    pub rate_to_guest: Option<String>,
+    #[serde(default)]
+    pub rate_from_guest: Option<String>,
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -44,12 +49,17 @@ pub struct ControlStats {
     pub protocol_errors: u64,
     /// RARP frames sent for a migrated guest.
     pub announcements: u64,
+    /// How often one backend has replaced another since the counters began.
+    #[serde(default)]
+    pub take_overs: u64,
+    /// Lines for which standard error had no room.
+    #[serde(default)]
+    pub log_lines_lost: u64,
 }
 
 /// The kernel's view of the device. Its "tx" is the guest's "rx".
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
-pub struct TapStats {
-    pub name: String,
+pub struct DeviceStats {
     pub txqueuelen: u32,
     pub tx_packets: u64,
     pub tx_dropped: u64,
@@ -57,6 +67,15 @@ pub struct TapStats {
     pub rx_dropped: u64,
     /// The part of `tx_dropped` that fell while the backend had the kernel discard frames.
     pub shed: u64,
+    pub qdisc: QdiscStats,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct TapStats {
+    pub name: String,
+    /// Unknown while the TAP is in another network namespace.
+    #[serde(flatten)]
+    pub device: Option<DeviceStats>,
     /// The pairs whose frames the kernel is discarding because their guest has stalled.
     pub stalled_pairs: Vec<usize>,
     /// The pairs whose guest is too slow for backpressure, and which use the fair queue instead.
@@ -68,7 +87,6 @@ pub struct TapStats {
     /// The guest is the bottleneck, so the kernel cuts up large frames in front of the TAP's ring.
     #[serde(default)]
     pub coalescing_paused: bool,
-    pub qdisc: QdiscStats,
 }
 
 /// The root qdisc, with its children summed up.

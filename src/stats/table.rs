@@ -2,7 +2,7 @@
 
 use std::fmt::{self, Display, Formatter};
 
-use super::{Counter, PairStats, Report};
+use super::{Counter, DeviceStats, PairStats, QdiscStats, Report};
 
 const HEADINGS: [&str; 13] = [
     "queue",
@@ -104,23 +104,15 @@ impl Table<'_> {
             }
             None => writeln!(out, "front end  none")?,
         }
-        writeln!(
-            out,
-            "qdisc      {}: backlog {} frames ({} bytes), dropped {}",
-            tap.qdisc.kind,
-            tap.qdisc.backlog_frames,
-            tap.qdisc.backlog_bytes,
-            self.amount(self.growth(|report| report.tap.qdisc.drops)),
-        )?;
-        writeln!(
-            out,
-            "tap        {}: ring of {}, dropped {} towards the guest ({} shed), {} from it",
-            tap.name,
-            tap.txqueuelen,
-            self.amount(self.growth(|report| report.tap.tx_dropped)),
-            self.amount(self.growth(|report| report.tap.shed)),
-            self.amount(self.growth(|report| report.tap.rx_dropped)),
-        )?;
+        for (direction, rate) in [("to", &modes.rate_to_guest), ("from", &modes.rate_from_guest)] {
+            if let Some(rate) = rate {
+                writeln!(out, "rate       {rate} {direction} the guest")?;
+            }
+        }
+        match &tap.device {
+            Some(device) => self.device(out, device)?,
+            None => writeln!(out, "tap        {}: in another network namespace", tap.name)?,
+        }
         if !tap.stalled_pairs.is_empty() {
             writeln!(out, "stalled    pairs {:?}: the guest takes no frames", tap.stalled_pairs)?;
         }
@@ -131,6 +123,28 @@ impl Table<'_> {
             writeln!(out, "floods     {} thinned by the TAP", tap.thinned_flows)?;
         }
         Ok(())
+    }
+
+    fn device(&self, out: &mut Formatter<'_>, device: &DeviceStats) -> fmt::Result {
+        let amount = |counter: fn(&DeviceStats) -> u64| {
+            let now = counter(device);
+            self.amount(self.growth(|report| report.tap.device.as_ref().map_or(now, counter)))
+        };
+        let QdiscStats { kind, backlog_frames, backlog_bytes, .. } = &device.qdisc;
+        writeln!(
+            out,
+            "qdisc      {kind}: backlog {backlog_frames} frames ({backlog_bytes} bytes), dropped {}",
+            amount(|device| device.qdisc.drops),
+        )?;
+        writeln!(
+            out,
+            "tap        {}: ring of {}, dropped {} towards the guest ({} shed), {} from it",
+            self.report.tap.name,
+            device.txqueuelen,
+            amount(|device| device.tx_dropped),
+            amount(|device| device.shed),
+            amount(|device| device.rx_dropped),
+        )
     }
 
     fn drops(&self, out: &mut Formatter<'_>, pair: usize, side: usize) -> fmt::Result {

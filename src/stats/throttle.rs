@@ -2,30 +2,32 @@
 
 use std::cell::Cell;
 use std::fmt::Arguments;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use log::Level;
 
+use super::journal::{Journal, Suppressed};
+
 const LINES: u32 = 10;
 const PERIOD: Duration = Duration::from_secs(5);
 
-/// Lets a few lines through in each period, and counts the rest.
+/// Lets a few lines through in each period. The number of the rest is logged when that ends.
 #[derive(Debug)]
 pub struct Throttle {
-    subject: String,
     period_start: Cell<Instant>,
     lines: Cell<u32>,
-    suppressed: Cell<u64>,
+    suppressed: Arc<Suppressed>,
 }
 
 impl Throttle {
     /// Each line starts with `subject`.
     pub fn new(subject: String) -> Self {
         Self {
-            subject,
             period_start: Cell::new(Instant::now()),
             lines: Cell::new(0),
-            suppressed: Cell::new(0),
+            suppressed: Arc::new(Suppressed { subject, count: 0.into() }),
         }
     }
 
@@ -39,27 +41,24 @@ impl Throttle {
 
     #[cold]
     fn log(&self, level: Level, message: Arguments<'_>) {
-        match self.admit(Instant::now()) {
-            Some(0) => log::log!(level, "{}: {message}", self.subject),
-            Some(count) => {
-                log::log!(level, "{}: {message} ({count} earlier lines suppressed)", self.subject)
-            }
-            None => {}
+        if log::log_enabled!(level) && self.admit(Instant::now()) {
+            log::log!(level, "{}: {message}", self.suppressed.subject);
         }
     }
 
-    /// If a line may be written, how many were suppressed before it.
-    fn admit(&self, now: Instant) -> Option<u64> {
+    fn admit(&self, now: Instant) -> bool {
         if now >= self.period_start.get() + PERIOD {
             self.period_start.set(now);
             self.lines.set(0);
         }
-        if self.lines.get() == LINES {
-            self.suppressed.update(|count| count + 1);
-            return None;
+        if self.lines.get() < LINES {
+            self.lines.update(|count| count + 1);
+            return true;
         }
-        self.lines.update(|count| count + 1);
-        Some(self.suppressed.take())
+        if self.suppressed.count.fetch_add(1, Relaxed) == 0 {
+            Journal::remind(self.period_start.get() + PERIOD, self.suppressed.clone());
+        }
+        false
     }
 }
 
@@ -68,11 +67,11 @@ mod tests {
     use super::*;
 
     #[test]
-    fn the_next_period_reports_what_was_suppressed() {
-        let throttle = Throttle::new(String::new());
-        let now = Instant::now();
-        assert_eq!((0..25).filter_map(|_| throttle.admit(now)).count(), 10);
-        assert_eq!(throttle.admit(now + PERIOD), Some(15));
-        assert_eq!(throttle.admit(now + PERIOD), Some(0));
+    fn each_period_has_its_lines() {
+        let (throttle, now) = (Throttle::new(String::new()), Instant::now());
+        for time in [now, now + PERIOD] {
+            assert_eq!((0..25).filter(|_| throttle.admit(time)).count(), 10);
+        }
+        assert_eq!(throttle.suppressed.count.load(Relaxed), 30);
     }
 }

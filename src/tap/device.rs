@@ -10,13 +10,16 @@ use std::sync::Arc;
 use libc::sock_filter;
 use netlink_packet_route::tc::TcHandle;
 
+use serde::{Deserialize, Serialize};
+
 use super::diagnosis::{self, Finding};
 use super::monitor::{LinkState, Monitor};
 use super::netlink::{Kind, Link, Netlink};
 use super::open::{self, Backpressure, Opened, Source};
 use super::{Error, HEADER_LEN, Offloads, Queueing, Shedding, filter, ioctl};
 use crate::inherited::Inherited;
-use crate::stats::TapStats;
+use crate::parcel::{FileRef, Files};
+use crate::stats::{DeviceStats, TapStats};
 
 /// The most flows that the kernel thins. Each costs every frame a few comparisons.
 const MAX_FLOODS: usize = 16;
@@ -36,23 +39,48 @@ pub struct Tap {
     attached: Vec<usize>,
     /// What the kernel discards, by pair.
     shedding: BTreeMap<usize, Shedding>,
-    /// The frames discarded in finished spells, and the device's drop count when this one began.
-    shed: u64,
-    drops_before: u64,
+    shed: Shed,
+}
+
+/// The frames that the filter has discarded.
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+struct Shed {
+    in_past_spells: u64,
+    /// During a spell, the device's drop count when that began, if it could be learnt.
+    drops_before: Option<u64>,
+}
+
+impl Shed {
+    fn total(self, drops: Option<u64>) -> u64 {
+        let spell = drops.zip(self.drops_before).map(|(now, before)| now.saturating_sub(before));
+        self.in_past_spells.saturating_add(spell.unwrap_or(0))
+    }
+}
+
+/// What a successor needs. It is a stored format.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct SavedTap {
+    queues: Vec<FileRef>,
+    attached: Vec<usize>,
+    supported: u32,
+    shed: Shed,
 }
 
 impl Tap {
-    /// The device starts without carrier or offloads. `backpressure` is `None` for "if possible".
+    /// `backpressure` is `None` for "if possible". A device that exists is left as it is.
     pub fn open(
         source: &Source,
         backpressure: Option<bool>,
         inherited: &mut Inherited,
     ) -> Result<Self, Error> {
+        Self::new(|netlink| open::open(netlink, source, backpressure, inherited))
+    }
+
+    fn new(open: impl FnOnce(&Netlink) -> Result<Opened, Error>) -> Result<Self, Error> {
         let netlink = Netlink::open().map_err(Error::during("open", "a netlink socket"))?;
         let monitor = Monitor::open().map_err(Error::during("open", "a netlink socket"))?;
-        let Opened { queues, link, created, backpressure } =
-            open::open(&netlink, source, backpressure, inherited)?;
-        let mut tap = Self {
+        let Opened { queues, link, created, backpressure } = open(&netlink)?;
+        Ok(Self {
             netlink,
             monitor,
             link_state: LinkState::from(&link),
@@ -63,20 +91,57 @@ impl Tap {
             attached: (0..queues.len()).collect(),
             queues: queues.into_iter().map(Arc::new).collect(),
             shedding: BTreeMap::new(),
-            shed: 0,
-            drops_before: 0,
-        };
-        tap.prepare().map_err(Error::during("set up", &tap.link.name))?;
-        Ok(tap)
+            shed: Shed::default(),
+        })
     }
 
-    fn prepare(&mut self) -> io::Result<()> {
+    pub fn save(&self, files: &mut Files) -> io::Result<SavedTap> {
+        Ok(SavedTap {
+            queues: self.queues.iter().map(|queue| files.put(queue)).collect::<Result<_, _>>()?,
+            attached: self.attached.clone(),
+            supported: self.supported.bits(),
+            shed: self.shed,
+        })
+    }
+
+    /// Takes the queues of another backend, which still uses them. `take_charge` must follow.
+    pub fn restore(
+        saved: &SavedTap,
+        files: &mut Files,
+        backpressure: Option<bool>,
+    ) -> Result<Self, Error> {
+        let SavedTap { queues, attached, supported, shed } = saved;
+        let valid = !attached.is_empty() && attached.iter().all(|pair| *pair < queues.len());
+        let queues = queues.iter().map(|queue| files.take(*queue)).collect::<io::Result<_>>();
+        let queues = queues
+            .and_then(|queues| valid.then_some(queues).ok_or(io::ErrorKind::InvalidData.into()));
+        let queues = queues.map_err(Error::during("take over", "the TAP"))?;
+        let tap = Self::new(|netlink| open::examine(netlink, queues, false, backpressure))?;
+        let supported = Offloads::from_bits_truncate(*supported);
+        Ok(Self { attached: attached.clone(), supported, shed: *shed, ..tap })
+    }
+
+    /// Removes the filter that the other backend has left.
+    pub fn take_charge(&mut self) -> io::Result<()> {
+        self.set_filter(&[])?;
+        self.end_spell()
+    }
+
+    /// Fails if `configure` would, for all that can be known beforehand.
+    pub fn rehearse(&self, queueing: &Queueing) -> Result<(), Error> {
+        if self.created { Ok(()) } else { queueing.rehearse(&self.netlink, &self.link) }
+    }
+
+    /// Learns the kernel's offloads, and leaves the device without them and without carrier.
+    pub fn prepare(&mut self) -> Result<(), Error> {
+        self.reset().map_err(Error::during("set up", &self.link.name))
+    }
+
+    fn reset(&mut self) -> io::Result<()> {
         for queue in &self.queues {
             ioctl::set_header_len(queue, HEADER_LEN)?;
         }
-        if self.is_tap() {
-            ioctl::set_filter(&self.queues[0], &[])?;
-        }
+        self.set_filter(&[])?;
         for queue in &self.queues {
             // An inherited queue may be detached. For the others this fails, and changes nothing.
             let _ = ioctl::set_attached(queue, true);
@@ -171,7 +236,7 @@ impl Tap {
     pub fn set_carrier(&self, on: bool) -> io::Result<()> {
         if self.is_tap() {
             ioctl::set_carrier(&self.queues[0], on)?;
-            self.netlink.link(self.link.index)?;
+            self.netlink.link_in_sight(self.link.index)?;
         }
         Ok(())
     }
@@ -228,32 +293,39 @@ impl Tap {
             return Ok(());
         }
         if self.shedding.is_empty() {
-            self.drops_before = self.netlink.link(self.link.index)?.stats.tx_dropped;
+            self.shed.drops_before = self.drops()?;
         }
         self.shedding = pairs;
         self.install_filter()?;
-        if self.shedding.is_empty() {
-            self.shed += self.netlink.link(self.link.index)?.stats.tx_dropped - self.drops_before;
-        }
+        if self.shedding.is_empty() { self.end_spell() } else { Ok(()) }
+    }
+
+    fn end_spell(&mut self) -> io::Result<()> {
+        self.shed = Shed { in_past_spells: self.shed.total(self.drops()?), drops_before: None };
         Ok(())
     }
 
+    fn drops(&self) -> io::Result<Option<u64>> {
+        Ok(self.netlink.link_in_sight(self.link.index)?.map(|link| link.stats.tx_dropped))
+    }
+
     pub fn stats(&self) -> io::Result<TapStats> {
-        let Link { name, txqueuelen, stats, .. } = self.netlink.link(self.link.index)?;
+        let link = self.netlink.link_in_sight(self.link.index)?;
         let qdiscs = self.netlink.qdiscs(self.link.index)?;
         let root = qdiscs.into_iter().find(|qdisc| qdisc.parent == TcHandle::ROOT);
-        let this_spell =
-            if self.shedding.is_empty() { 0 } else { stats.tx_dropped - self.drops_before };
+        let name = link.as_ref().map(|link| &link.name).filter(|name| !name.is_empty());
         Ok(TapStats {
-            name,
-            txqueuelen,
-            tx_packets: stats.tx_packets,
-            tx_dropped: stats.tx_dropped,
-            rx_packets: stats.rx_packets,
-            rx_dropped: stats.rx_dropped,
-            shed: self.shed + this_spell,
+            name: name.unwrap_or(&self.link.name).clone(),
+            device: link.map(|Link { txqueuelen, stats, .. }| DeviceStats {
+                txqueuelen,
+                tx_packets: stats.tx_packets,
+                tx_dropped: stats.tx_dropped,
+                rx_packets: stats.rx_packets,
+                rx_dropped: stats.rx_dropped,
+                shed: self.shed.total(Some(stats.tx_dropped)),
+                qdisc: root.map(|qdisc| qdisc.stats).unwrap_or_default(),
+            }),
             thinned_flows: self.shedding.values().map(|shedding| shedding.floods().len()).sum(),
-            qdisc: root.map(|qdisc| qdisc.stats).unwrap_or_default(),
             ..TapStats::default()
         })
     }

@@ -25,6 +25,8 @@ bitflags::bitflags! {
     #[derive(Clone, Copy, Debug, PartialEq, Eq)]
     pub struct Flags: u16 {
         const TAP = 0x0002;
+        /// Older kernels ignore it.
+        const NO_CARRIER = 0x0040;
         const BACKPRESSURE = 0x0080;
         const MULTI_QUEUE = 0x0100;
         const ATTACH_QUEUE = 0x0200;

@@ -13,7 +13,7 @@ mod netlink;
 mod open;
 mod queueing;
 
-pub use device::Tap;
+pub use device::{SavedTap, Tap};
 pub use error::Error;
 pub use filter::Shedding;
 pub use header::{

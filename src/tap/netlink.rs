@@ -3,12 +3,13 @@
 use std::io;
 
 use netlink_packet_core::{
-    DefaultNla, NLM_F_ACK, NLM_F_CREATE, NLM_F_DUMP, NLM_F_REPLACE, NLM_F_REQUEST, NetlinkMessage,
-    NetlinkPayload, Nla,
+    DecodeError, DefaultNla, NLM_F_ACK, NLM_F_CREATE, NLM_F_DUMP, NLM_F_REPLACE, NLM_F_REQUEST,
+    NetlinkDeserializable, NetlinkHeader, NetlinkMessage, NetlinkPayload, Nla, NlasIterator,
+    ParseableParametrized,
 };
 use netlink_packet_route::RouteNetlinkMessage as Message;
 use netlink_packet_route::link::{
-    InfoData, InfoKind, LinkAttribute, LinkFlags, LinkInfo, LinkMessage, Stats64,
+    InfoData, InfoKind, LinkAttribute, LinkFlags, LinkHeader, LinkInfo, LinkMessage, Stats64,
 };
 use netlink_packet_route::tc::{TcAttribute, TcHandle, TcMessage, TcStats2};
 use netlink_sys::protocols::NETLINK_ROUTE;
@@ -16,6 +17,7 @@ use netlink_sys::{Socket, SocketAddr};
 
 use crate::stats::QdiscStats;
 
+const LINK_HEADER_LEN: usize = 16;
 const IFLA_TUN_OWNER: u16 = 1;
 const IFLA_TUN_GROUP: u16 = 2;
 const IFLA_TUN_TYPE: u16 = 3;
@@ -51,6 +53,7 @@ pub struct Link {
     pub multi_queue: bool,
     /// The open queues of a multiqueue TAP, attached or not.
     pub open_queues: u32,
+    pub attached_queues: u32,
 }
 
 #[derive(Clone, Debug)]
@@ -58,6 +61,27 @@ pub struct Qdisc {
     pub handle: TcHandle,
     pub parent: TcHandle,
     pub stats: QdiscStats,
+}
+
+/// A message from the kernel. A link's attributes that cannot be parsed are left out, since names
+/// and aliases need not be UTF-8.
+struct Reply(Message);
+
+impl NetlinkDeserializable for Reply {
+    type Error = DecodeError;
+
+    fn deserialize(header: &NetlinkHeader, payload: &[u8]) -> Result<Self, DecodeError> {
+        if header.message_type != libc::RTM_NEWLINK {
+            return Message::deserialize(header, payload).map(Self);
+        }
+        let mut link = LinkMessage::default();
+        link.header = LinkHeader::parse(payload)?;
+        let attributes = NlasIterator::new(&payload[LINK_HEADER_LEN..]).map_while(Result::ok);
+        let parsed = attributes
+            .map(|raw| LinkAttribute::parse_with_param(&raw, link.header.interface_family));
+        link.attributes = parsed.flatten().collect();
+        Ok(Self(Message::NewLink(link)))
+    }
 }
 
 pub struct Netlink(Socket);
@@ -73,15 +97,24 @@ impl Netlink {
     pub fn link_named(&self, name: &str) -> io::Result<Option<Link>> {
         let mut message = LinkMessage::default();
         message.attributes.push(LinkAttribute::IfName(name.into()));
-        match self.get_link(message) {
-            Err(error) if error.raw_os_error() == Some(libc::ENODEV) => Ok(None),
-            result => result.map(Some),
-        }
+        self.find_link(message)
     }
 
     /// Asking also makes the kernel finish a pending change of carrier.
     pub fn link(&self, index: u32) -> io::Result<Link> {
         self.get_link(link_message(index))
+    }
+
+    /// `None` if the link has been deleted, or moved to another namespace.
+    pub fn link_in_sight(&self, index: u32) -> io::Result<Option<Link>> {
+        self.find_link(link_message(index))
+    }
+
+    fn find_link(&self, message: LinkMessage) -> io::Result<Option<Link>> {
+        match self.get_link(message) {
+            Err(error) if error.raw_os_error() == Some(libc::ENODEV) => Ok(None),
+            result => result.map(Some),
+        }
     }
 
     pub fn set_up(&self, index: u32) -> io::Result<()> {
@@ -152,7 +185,7 @@ impl Netlink {
             {
                 // A dump has other devices' qdiscs too. One that cannot be parsed is no failure.
                 match NetlinkMessage::deserialize(rest).map(|reply| reply.payload) {
-                    Ok(NetlinkPayload::InnerMessage(reply)) => replies.push(reply),
+                    Ok(NetlinkPayload::InnerMessage(Reply(reply))) => replies.push(reply),
                     Ok(NetlinkPayload::Error(error)) if error.code.is_some() => {
                         return Err(error.to_io());
                     }
@@ -190,6 +223,7 @@ impl From<LinkMessage> for Link {
             persistent: false,
             multi_queue: false,
             open_queues: 0,
+            attached_queues: 0,
         };
         for attribute in message.attributes {
             match attribute {
@@ -228,9 +262,11 @@ impl Link {
                         IFLA_TUN_PI => self.packet_info = value != 0,
                         IFLA_TUN_PERSIST => self.persistent = value != 0,
                         IFLA_TUN_MULTI_QUEUE => self.multi_queue = value != 0,
-                        IFLA_TUN_NUM_QUEUES | IFLA_TUN_NUM_DISABLED_QUEUES => {
-                            self.open_queues += value
+                        IFLA_TUN_NUM_QUEUES => {
+                            self.attached_queues = value;
+                            self.open_queues += value;
                         }
+                        IFLA_TUN_NUM_DISABLED_QUEUES => self.open_queues += value,
                         _ => {}
                     }
                 }

@@ -64,6 +64,27 @@ pub(super) fn open(
         }
         Source::Inherited(fds) => (inherit(fds, inherited)?, false),
     };
+    let opened = examine(netlink, queues, created, wanted)?;
+    let Opened { link, queues, .. } = &opened;
+    if let (Source::Inherited(fds), true) = (source, link.packet_info) {
+        return Err(Error::BadDescriptor { fd: fds[0], cause: "it lacks IFF_NO_PI".into() });
+    }
+    let own = queues.iter().filter(|queue| {
+        ioctl::interface(queue).is_ok_and(|(_, flags)| !flags.contains(Flags::DETACH_QUEUE))
+    });
+    if link.attached_queues as usize > own.count() {
+        return Err(Error::Busy(link.name.clone()));
+    }
+    Ok(opened)
+}
+
+/// Finds the device of `queues`, of which there is at least one. It changes nothing.
+pub(super) fn examine(
+    netlink: &Netlink,
+    queues: Vec<File>,
+    created: bool,
+    wanted: Option<bool>,
+) -> Result<Opened, Error> {
     let first = &queues[0];
     let (name, flags) = ioctl::interface(first).map_err(Error::during("query", "the TAP"))?;
     let address = ioctl::hardware_address(first).map_err(Error::during("query", &name))?;
@@ -71,9 +92,6 @@ pub(super) fn open(
     let link = link
         .filter(|link| link.address == address)
         .ok_or_else(|| Error::OtherNamespace(name.clone()))?;
-    if let (Source::Inherited(fds), true) = (source, link.packet_info) {
-        return Err(Error::BadDescriptor { fd: fds[0], cause: "it lacks IFF_NO_PI".into() });
-    }
 
     // An older kernel ignores the flag, and so does a device that another process opened first.
     let supported = ioctl::supported_flags(first).map_err(Error::during("query", &name))?;
@@ -132,7 +150,10 @@ fn attach(
             return Err(Error::NotTap { name: name.into(), kind: kind.clone() });
         }
     };
-    let mut flags = Flags::TAP | Flags::NO_PI | Flags::VNET_HDR;
+    if existing.is_some_and(|link| link.attached_queues > 0) {
+        return Err(Error::Busy(name.into()));
+    }
+    let mut flags = Flags::TAP | Flags::NO_PI | Flags::VNET_HDR | Flags::NO_CARRIER;
     flags.set(Flags::MULTI_QUEUE, multi_queue);
     flags.set(Flags::BACKPRESSURE, backpressure);
 

@@ -3,7 +3,9 @@
 use netlink_packet_route::tc::TcHandle;
 
 use super::Error;
+use super::ioctl::{self, Flags};
 use super::netlink::{Link, Netlink, Qdisc};
+use super::open::clone_device;
 
 /// The ring of a TAP that is created with backpressure: one batch. See `docs/queues.md`.
 pub const SHORT_RING: u32 = 64;
@@ -21,6 +23,18 @@ pub struct Queueing {
 }
 
 impl Queueing {
+    /// Tries the qdisc on a device of its own, since a failure on `link` would cost that its own.
+    pub(super) fn rehearse(&self, netlink: &Netlink, link: &Link) -> Result<(), Error> {
+        let Some(kind) = &self.qdisc else { return Ok(()) };
+        let rehearsal = || {
+            let queue = clone_device()?;
+            ioctl::set_interface(&queue, "vut-probe%d", Flags::TAP | Flags::NO_CARRIER)?;
+            let scratch = netlink.link_named(&ioctl::interface(&queue)?.0)?;
+            scratch.map_or(Ok(()), |scratch| install(netlink, &scratch, 1, kind))
+        };
+        rehearsal().map_err(refusal(kind, link))
+    }
+
     /// `shorten` gives the device a short ring unless another length was asked for.
     pub(super) fn apply(
         &self,
@@ -31,12 +45,8 @@ impl Queueing {
     ) -> Result<(), Error> {
         let name = &link.name;
         let txqueuelen = self.txqueuelen.or(shorten.then_some(SHORT_RING));
-        let install = |kind: &str| {
-            install(netlink, link, queues, kind).map_err(|error| match error.raw_os_error() {
-                Some(libc::ENOENT) => Error::UnknownQdisc(kind.into()),
-                _ => Error::during("set the qdisc of", name)(error),
-            })
-        };
+        let install =
+            |kind: &str| install(netlink, link, queues, kind).map_err(refusal(kind, link));
 
         if let Some(kind) = &self.qdisc {
             install(kind)?;
@@ -48,12 +58,51 @@ impl Queueing {
                 install("fq_codel").or_else(|_| install("pfifo"))?;
             }
         }
+        if self.qdisc.is_none() && txqueuelen.unwrap_or(link.txqueuelen) < STOCK_RING {
+            match_siblings(netlink, link).map_err(Error::during("set the qdisc of", name))?;
+        }
         if let Some(frames) = txqueuelen.filter(|frames| *frames != link.txqueuelen) {
             netlink
                 .set_txqueuelen(link.index, frames)
                 .map_err(Error::during("set the txqueuelen of", name))?;
         }
         Ok(())
+    }
+}
+
+fn refusal(kind: &str, link: &Link) -> impl FnOnce(std::io::Error) -> Error {
+    move |error| match error.raw_os_error() {
+        Some(libc::ENOENT) => Error::UnknownQdisc(kind.into()),
+        _ => Error::during("set the qdisc of", &link.name)(error),
+    }
+}
+
+/// Queues that an earlier backend did not have got `pfifo_fast`. They get what it gave the others.
+fn match_siblings(netlink: &Netlink, link: &Link) -> std::io::Result<()> {
+    let qdiscs = netlink.qdiscs(link.index)?;
+    let ours = |qdisc: &&Qdisc| qdisc.parent == TcHandle::ROOT && qdisc.stats.kind == "mq";
+    let Some(root) = qdiscs.iter().find(ours) else { return Ok(()) };
+    let children = qdiscs.iter().filter(|qdisc| qdisc.parent.major == root.handle.major);
+    let (stock, chosen): (Vec<_>, Vec<_>) =
+        children.partition(|child| child.stats.kind == "pfifo_fast");
+    let Some(sibling) = chosen.first().filter(|_| root.handle.major != 0) else { return Ok(()) };
+    let kind = if sibling.stats.kind == "fq_codel" { "fq_codel" } else { "pfifo" };
+    for child in stock {
+        match netlink.set_qdisc(link.index, child.parent, TcHandle::UNSPEC, kind, limit(kind, link))
+        {
+            // The diagnosis names such a qdisc, with the command for root.
+            Err(error) if error.raw_os_error() == Some(libc::EPERM) => break,
+            result => result?,
+        }
+    }
+    Ok(())
+}
+
+fn limit(kind: &str, link: &Link) -> Option<u32> {
+    match kind {
+        "pfifo" | "pfifo_head_drop" => Some(FIFO_FRAMES),
+        "bfifo" => Some(FIFO_FRAMES * (link.mtu + 14)),
+        _ => None,
     }
 }
 
@@ -66,11 +115,7 @@ pub fn is_stock(qdiscs: &[Qdisc]) -> bool {
 
 /// Gives each queue a qdisc of its own, so that a full queue does not hold up the others.
 fn install(netlink: &Netlink, link: &Link, queues: u16, kind: &str) -> std::io::Result<()> {
-    let limit = match kind {
-        "pfifo" | "pfifo_head_drop" => Some(FIFO_FRAMES),
-        "bfifo" => Some(FIFO_FRAMES * (link.mtu + 14)),
-        _ => None,
-    };
+    let limit = limit(kind, link);
     if !link.multi_queue || kind == "noqueue" {
         return netlink.set_qdisc(link.index, TcHandle::ROOT, TcHandle::UNSPEC, kind, limit);
     }

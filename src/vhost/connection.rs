@@ -6,14 +6,15 @@
 
 use std::fmt::Arguments;
 use std::fs::File;
-use std::io::{self, Read};
-use std::os::fd::{AsFd, BorrowedFd};
+use std::io::{self, Read, Write};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sys::socket::{setsockopt, sockopt};
+use serde::{Deserialize, Serialize};
 use vhost::vhost_user::message::FrontendReq;
 use vhost::vhost_user::{
     BackendReqHandler, Error as VhostError, VhostUserBackendReqHandlerMut,
@@ -22,11 +23,14 @@ use vhost::vhost_user::{
 
 use super::descriptors::{notifier, notify};
 use super::error::{Fatal, Violation};
-use super::message::{Message, Peeked, Scope};
+use super::message::{Message, Peeked, Scope, VERSION};
+use super::saved::SavedSession;
 use super::session::Session;
 use super::{announce, memory};
+use crate::parcel::{FileRef, Files};
 use crate::ring::CommandRing;
 use crate::stats::FrontEnd;
+use crate::sys;
 use crate::tap::LinkState;
 use crate::worker::RingId;
 
@@ -62,6 +66,13 @@ pub trait DeviceControl {
     fn warn(&self, message: Arguments<'_>);
 }
 
+/// What a successor needs. It is a stored format.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct SavedConnection {
+    socket: FileRef,
+    session: SavedSession,
+}
+
 pub struct Connection {
     socket: UnixStream,
     decoder: BackendReqHandler<Mutex<Session>>,
@@ -88,6 +99,43 @@ impl Connection {
             settling_until: None,
             control_ring: None,
         })
+    }
+
+    /// All workers must be paused. Half a message may be left, since that is still in the socket.
+    pub fn save(&self, files: &mut Files) -> io::Result<SavedConnection> {
+        Ok(SavedConnection {
+            socket: files.put(&self.socket)?,
+            session: self.session().save(files)?,
+        })
+    }
+
+    /// The crate's decoder learns what was negotiated only from messages. So it gets those over a
+    /// socket of ours, and then the front end's in its place.
+    pub fn restore(
+        saved: &SavedConnection,
+        files: &mut Files,
+        mut session: Session,
+    ) -> io::Result<Self> {
+        session.restore(&saved.session, files)?;
+        let protocol = session.protocol.bits().to_ne_bytes();
+        let (mut ours, decoders) = UnixStream::pair()?;
+        let mut connection = Self::new(decoders, session)?;
+        for (request, body) in
+            [(FrontendReq::GET_FEATURES, &[][..]), (FrontendReq::SET_PROTOCOL_FEATURES, &protocol)]
+        {
+            let header =
+                [request.into(), VERSION, body.len().try_into().map_err(io::Error::other)?];
+            ours.write_all(&[header.map(u32::to_ne_bytes).as_flattened(), body].concat())?;
+            connection.decoder.handle_request().map_err(io::Error::other)?;
+        }
+        connection.socket = OwnedFd::from(files.take(saved.socket)?).into();
+        sys::redirect(&mut connection.decoder, &connection.socket)?;
+        Ok(connection)
+    }
+
+    /// Resumes the paused workers.
+    pub fn resume(&self, device: &mut impl DeviceControl) -> Result<(), Fatal> {
+        device.follow(&self.session())
     }
 
     pub fn summary(&self) -> FrontEnd {

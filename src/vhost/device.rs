@@ -1,7 +1,10 @@
 //! The TAP and its workers, which outlive each connection and follow its session.
 
 use std::fmt::Arguments;
+use std::io;
 use std::os::fd::BorrowedFd;
+
+use serde::{Deserialize, Serialize};
 
 use super::connection::DeviceControl;
 use super::error::Fatal;
@@ -11,12 +14,20 @@ use super::message::Scope;
 use super::session::Session;
 use crate::flow::Health;
 use crate::offload::Coalescing;
+use crate::parcel::Files;
 use crate::stats::{ControlStats, DropReason, PairStats, TapStats, Throttle};
-use crate::tap::{LinkState, Offloads, Shedding, Tap};
-use crate::worker::{self, Plan, Status, Worker};
+use crate::tap::{LinkState, Offloads, SavedTap, Shedding, Tap};
+use crate::worker::{self, Cargo, Limits, Plan, Status, Worker};
 
 /// A qdisc refills the TAP's ring in a softirq, which may lag. It gets this many chances to empty.
 const DRAIN_ROUNDS: usize = 20;
+
+/// What a successor needs, besides the workers' cargo. It is a stored format.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct SavedDevice {
+    pub tap: SavedTap,
+    stats: ControlStats,
+}
 
 pub struct Device {
     tap: Tap,
@@ -27,10 +38,12 @@ pub struct Device {
     coalescing_paused: bool,
     /// What the guest has accepted, and what the TAP has been told.
     accepted: Offloads,
-    offloads: Offloads,
+    offloads: Option<Offloads>,
     /// No RX ring of this front end has run yet, so a stall is to be expected.
     booting: bool,
     health: Vec<HealthLog>,
+    /// They hold from each worker's next plan on.
+    pub limits: Limits,
     pub stats: ControlStats,
     pub warnings: Throttle,
     /// Apart from the warnings, so that routine lines do not crowd those out.
@@ -38,13 +51,9 @@ pub struct Device {
 }
 
 impl Device {
-    pub fn new(
-        tap: Tap,
-        card: Card,
-        workers: Vec<Worker>,
-        coalescing: Coalescing,
-    ) -> Result<Self, Fatal> {
-        let mut device = Self {
+    /// The workers stay paused until it is told what to follow.
+    pub fn new(tap: Tap, card: Card, workers: Vec<Worker>, coalescing: Coalescing) -> Self {
+        Self {
             warnings: Throttle::new(tap.name().into()),
             notices: Throttle::new(tap.name().into()),
             health: vec![HealthLog::default(); workers.len()],
@@ -55,12 +64,35 @@ impl Device {
             coalescing,
             coalescing_paused: false,
             accepted: Offloads::empty(),
-            offloads: Offloads::empty(),
+            offloads: None,
             booting: true,
+            limits: Limits::default(),
             stats: ControlStats::default(),
-        };
-        device.follow_nobody()?;
-        Ok(device)
+        }
+    }
+
+    pub fn save(&self, files: &mut Files) -> io::Result<SavedDevice> {
+        Ok(SavedDevice { tap: self.tap.save(files)?, stats: self.stats.clone() })
+    }
+
+    /// Pauses the workers, and takes what they hold.
+    pub fn unload(&mut self) -> Result<Vec<Cargo>, Fatal> {
+        Ok(self.workers.iter_mut().map(Worker::unload).collect::<Result<_, _>>()?)
+    }
+
+    pub fn load(&mut self, cargoes: Vec<Cargo>) -> Result<(), Fatal> {
+        Ok(self
+            .workers
+            .iter_mut()
+            .zip(cargoes)
+            .try_for_each(|(worker, cargo)| worker.load(cargo))?)
+    }
+
+    /// Takes the TAP from a predecessor that has let go of it.
+    pub fn take_charge(&mut self, saved: SavedDevice) -> Result<(), Fatal> {
+        self.stats =
+            ControlStats { take_overs: saved.stats.take_overs.saturating_add(1), ..saved.stats };
+        Ok(self.tap.take_charge()?)
     }
 
     pub fn new_session(&self) -> Session {
@@ -100,7 +132,8 @@ impl Device {
         for (pair, Status { health, .. }) in statuses.into_iter().enumerate() {
             if health != self.health[pair].health() {
                 let drops = &self.workers[pair].stats().rx.queue.drops;
-                let (shed, discarded) = (self.tap.stats()?.shed, drops[&DropReason::Stalled].get());
+                let shed = self.tap.stats()?.device.map_or(0, |device| device.shed);
+                let discarded = drops[&DropReason::Stalled].get();
                 let change = Change { pair, health, booting: self.booting, shed, discarded };
                 self.health[pair].follow(change, &self.warnings, &self.notices);
             }
@@ -127,7 +160,7 @@ impl Device {
 
     fn update_offloads(&mut self) -> Result<(), Fatal> {
         let offloads = self.coalescing.tap_offloads(self.accepted, self.coalescing_paused);
-        if std::mem::replace(&mut self.offloads, offloads) != offloads {
+        if self.offloads.replace(offloads) != Some(offloads) {
             self.tap.set_offloads(offloads)?;
         }
         Ok(())
@@ -197,7 +230,7 @@ impl DeviceControl for Device {
         for (pair, worker) in
             self.workers.iter_mut().enumerate().filter(|(_, worker)| worker.is_paused())
         {
-            let plan = session.plan(pair);
+            let plan = Plan { limits: self.limits.clone(), ..session.plan(pair) };
             self.booting &= plan.rx.is_none();
             worker.resume(plan)?;
         }

@@ -35,7 +35,7 @@ impl HealthLog {
         let now = Self { health, warned: stall_warned, shed_before: shed };
         let before = std::mem::replace(self, now);
         if before.warned {
-            let shed = shed - before.shed_before;
+            let shed = shed.saturating_sub(before.shed_before);
             warnings.warn(format_args!(
                 "the guest takes frames on pair {pair} again; the kernel discarded {shed} meanwhile, \
                  and the backend {discarded} in all stalls of this pair"

@@ -6,7 +6,8 @@ use std::sync::Arc;
 use nix::sys::statfs::{HUGETLBFS_MAGIC, fstatfs};
 use vhost::vhost_user::message::{VhostUserMemory, VhostUserMemoryRegion, VhostUserMsgValidator};
 use vm_memory::{
-    ByteValued, FileOffset, GuestAddress, GuestMemoryMmap, GuestRegionMmap, MmapRegion,
+    ByteValued, FileOffset, GuestAddress, GuestMemoryBackend, GuestMemoryMmap, GuestRegionMmap,
+    MmapRegion,
 };
 
 use super::error::Violation;
@@ -16,9 +17,9 @@ pub const MAX_REGIONS: usize = 512;
 
 /// Where a region is for the guest and for the front end.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-struct Placement {
-    guest: u64,
-    front_end: u64,
+pub struct Placement {
+    pub guest: u64,
+    pub front_end: u64,
     size: u64,
 }
 
@@ -41,6 +42,14 @@ pub struct MemoryTable {
 impl MemoryTable {
     pub fn memory(&self) -> Arc<GuestMemoryMmap> {
         self.memory.clone()
+    }
+
+    pub fn regions(&self) -> impl Iterator<Item = (Placement, &MmapRegion)> {
+        let mapping =
+            |placement: &Placement| self.memory.find_region(GuestAddress(placement.guest));
+        self.placements
+            .iter()
+            .filter_map(move |placement| Some((*placement, &**mapping(placement)?)))
     }
 
     /// Adding a region again replaces it: QEMU 7.2 repeats each message for each pair.

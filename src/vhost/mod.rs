@@ -14,10 +14,12 @@ mod handler;
 mod health;
 mod memory;
 mod message;
+mod saved;
 mod session;
 mod vring;
 
-pub use connection::{Connection, Progress};
-pub use device::Device;
+pub use connection::{Connection, DeviceControl, Progress, SavedConnection};
+pub use device::{Device, SavedDevice};
 pub use error::Fatal;
 pub use features::{Card, OffloadSet};
+pub use message::Scope;

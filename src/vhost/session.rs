@@ -147,6 +147,7 @@ impl Session {
             tx: self.ring_plan(tx).filter(|_| sends),
             discard_rx: !self.receives_on(pair) && self.enablement(rx) != Enablement::Undecided,
             discard_tx: self.enablement(tx) == Enablement::Disabled,
+            ..Plan::default()
         }
     }
 

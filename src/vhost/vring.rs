@@ -1,22 +1,25 @@
 //! One ring, as the front end sets it up.
 
 use std::fs::File;
-use std::io::Read;
+use std::io::{self, Read};
 use std::sync::Arc;
 
+use serde::{Deserialize, Serialize};
 use vhost_user_backend::{VringMutex, VringT};
 use virtio_queue::QueueT;
 use vm_memory::{GuestMemoryAtomic, GuestMemoryMmap};
 
 use super::descriptors::{event_fd, notifier, notify};
 use super::error::Violation;
+use crate::parcel::{FileRef, Files};
 use crate::ring::DirtyLog;
 use crate::worker::{RingId, RingPlan};
 
 const MAX_SIZE: u16 = 32_768;
 
 /// What the front end last said about a ring's use.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
 pub enum Enablement {
     #[default]
     Undecided,
@@ -25,6 +28,21 @@ pub enum Enablement {
     /// It was disabled with the whole device, which is how some front ends pause or reset that.
     /// Its memory may have another use by now, so it is not touched.
     Parked,
+}
+
+/// A ring, as it passes to a successor. It is a stored format.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct SavedRing {
+    size: Option<u16>,
+    /// The descriptor table, the available ring, the used ring, and that in the log.
+    addresses: Option<[u64; 4]>,
+    base: u16,
+    enablement: Enablement,
+    /// It has been started if it has a kick.
+    kick: Option<FileRef>,
+    call: Option<FileRef>,
+    error: Option<FileRef>,
+    in_service: bool,
 }
 
 /// Every method but the getters takes the ring's lock, so its worker must be paused.
@@ -135,6 +153,41 @@ impl Vring {
 
     pub fn set_error_fd(&mut self, file: Option<File>) -> Result<(), Violation> {
         self.error_fd = file.map(notifier).transpose()?.map(Arc::new);
+        Ok(())
+    }
+
+    pub fn save(&self, files: &mut Files) -> io::Result<SavedRing> {
+        let state = self.state.get_ref();
+        let queue = state.get_queue();
+        Ok(SavedRing {
+            size: self.sized.then(|| queue.size()),
+            addresses: self
+                .log_address
+                .map(|log| [queue.desc_table(), queue.avail_ring(), queue.used_ring(), log]),
+            base: queue.next_avail(),
+            enablement: self.enablement,
+            kick: files.put_any(self.kick.as_ref())?,
+            call: files.put_any(self.call.as_ref())?,
+            error: files.put_any(self.error_fd.as_ref())?,
+            in_service: queue.ready(),
+        })
+    }
+
+    /// Unlike a start, it leaves the kick unread, since the other backend still waits for that.
+    pub fn restore(&mut self, saved: &SavedRing, files: &mut Files) -> io::Result<()> {
+        saved.size.map_or(Ok(()), |size| self.set_size(size.into())).map_err(io::Error::other)?;
+        if let Some([table, avail, used, log]) = saved.addresses {
+            self.set_addresses(table, avail, used, Some(log)).map_err(io::Error::other)?;
+        }
+        self.state.set_queue_next_avail(saved.base);
+        self.state.set_queue_ready(saved.in_service);
+        self.enablement = saved.enablement;
+        self.kick = files.take_any(saved.kick)?.map(Arc::new);
+        self.call = files.take_any(saved.call)?;
+        self.error_fd = files.take_any(saved.error)?.map(Arc::new);
+        self.started = self.kick.is_some().then(RingId::unique);
+        self.state.set_kick(self.kick.as_deref().map(File::try_clone).transpose()?);
+        self.state.set_call(self.call.as_ref().map(File::try_clone).transpose()?);
         Ok(())
     }
 

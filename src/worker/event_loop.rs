@@ -11,6 +11,7 @@ use vhost_user_backend::{VringState, VringT};
 
 use super::Settings;
 use super::budget::Turn;
+use super::cargo::Cargo;
 use super::plan::{Plan, RingPlan};
 use super::poller::{Poller, Ready};
 use super::rx::{Guest, Rx};
@@ -64,6 +65,16 @@ impl<'s> EventLoop<'s> {
 
     pub fn evacuate(&mut self) -> io::Result<()> {
         self.rx.evacuate(&mut self.tap)
+    }
+
+    pub fn unload(&mut self) -> Cargo {
+        let frames = self.rx.unload().into_iter().map(Into::into).collect();
+        Cargo { frames, stats: self.shared.stats.clone() }
+    }
+
+    pub fn load(&mut self, cargo: &Cargo) {
+        self.shared.stats.assign(&cargo.stats);
+        self.rx.load(cargo.frames.iter());
     }
 
     /// Serves `plan` until the doorbell rings. The rings' locks are held throughout.
@@ -150,7 +161,8 @@ impl<'s> EventLoop<'s> {
                 && spin_until.is_none()
                 && !tx.as_mut().is_some_and(Tx::request_kick)
                 && !guest.as_mut().is_some_and(|guest| guest.request_kick(wait.kick));
-            if let Some(deadline) = wait.deadline.filter(|_| sleep) {
+            let deadlines = wait.deadline.into_iter().chain(tx.as_ref().and_then(Tx::deadline));
+            if let Some(deadline) = deadlines.min().filter(|_| sleep) {
                 self.poller.wake_by(deadline)?;
             }
             let awaits_room = tx.as_ref().is_some_and(Tx::awaits_tap);

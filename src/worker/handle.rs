@@ -7,13 +7,13 @@ use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
-use nix::sched::{CpuSet, sched_setaffinity};
+use nix::sched::{CpuSet, sched_getaffinity, sched_setaffinity};
 use nix::sys::eventfd::EventFd;
 use nix::unistd::Pid;
 
 use super::event_loop::EventLoop;
 use super::shared::{Shared, Status};
-use super::{Plan, Settings};
+use super::{Cargo, Plan, Settings};
 use crate::stats::{DropReason, PairStats, Throttle};
 
 /// A worker has ten seconds to answer. They are counted in steps, so that a time in which the
@@ -50,6 +50,8 @@ enum Command {
     Run(Plan),
     Flush(DropReason),
     Evacuate,
+    Unload(Sender<Cargo>),
+    Load(Box<Cargo>),
     End,
 }
 
@@ -135,6 +137,19 @@ impl Worker {
         self.await_answer()
     }
 
+    /// Takes the waiting frames away, and pauses. They must be loaded again, here or elsewhere.
+    pub fn unload(&mut self) -> Result<Cargo, Error> {
+        let (sender, cargo) = mpsc::channel();
+        self.send(Command::Unload(sender))?;
+        self.await_answer()?;
+        cargo.try_recv().map_err(|_| Error::Hung(self.pair))
+    }
+
+    pub fn load(&mut self, cargo: Cargo) -> Result<(), Error> {
+        self.send(Command::Load(cargo.into()))?;
+        self.await_answer()
+    }
+
     fn send(&mut self, command: Command) -> Result<(), Error> {
         self.pause()?;
         self.commands.send(command).map_err(|_| self.cause_of_death())
@@ -168,6 +183,15 @@ impl Drop for Worker {
     }
 }
 
+/// Tries out the CPUs of `pairs` workers on the calling thread.
+pub fn check_cpus(pairs: usize, cpus: &[usize]) -> Result<(), Error> {
+    let own = sched_getaffinity(Pid::from_raw(0));
+    let result = (0..pairs).try_for_each(|pair| pin(pair, cpus));
+    // They were allowed a moment ago.
+    let _ = own.and_then(|own| sched_setaffinity(Pid::from_raw(0), &own));
+    result
+}
+
 fn pin(pair: usize, cpus: &[usize]) -> Result<(), Error> {
     let Some(&cpu) = cpus.iter().cycle().nth(pair) else { return Ok(()) };
     let mut set = CpuSet::new();
@@ -192,6 +216,8 @@ fn serve_commands(
             Ok(Command::Run(plan)) => event_loop.run(&plan)?,
             Ok(Command::Flush(reason)) => event_loop.flush(reason)?,
             Ok(Command::Evacuate) => event_loop.evacuate()?,
+            Ok(Command::Unload(sender)) => drop(sender.send(event_loop.unload())),
+            Ok(Command::Load(cargo)) => event_loop.load(&cargo),
             Ok(Command::End) | Err(_) => break,
         }
     }

@@ -4,6 +4,7 @@
 //! changes its world in one way only: pause it, change things, and resume it with a new plan.
 
 mod budget;
+mod cargo;
 mod event_loop;
 #[cfg(any(test, fuzzing))]
 pub mod fuzz;
@@ -15,7 +16,8 @@ mod settings;
 mod shared;
 mod tx;
 
-pub use handle::{Error, Worker};
-pub use plan::{Format, Plan, RingId, RingPlan};
+pub use cargo::Cargo;
+pub use handle::{Error, Worker, check_cpus};
+pub use plan::{Format, Limits, Plan, RingId, RingPlan};
 pub use settings::Settings;
 pub use shared::Status;

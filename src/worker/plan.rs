@@ -7,6 +7,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use vhost_user_backend::VringMutex;
 use vm_memory::GuestMemoryMmap;
 
+use crate::flow::Bucket;
 use crate::ring::DirtyLog;
 use crate::tap::Offloads;
 
@@ -40,6 +41,13 @@ pub struct RingPlan {
     pub log: Option<(Arc<DirtyLog>, u64)>,
 }
 
+/// The card's limits on rates.
+#[derive(Clone, Debug, Default)]
+pub struct Limits {
+    pub to_guest: Option<Arc<Bucket>>,
+    pub from_guest: Option<Arc<Bucket>>,
+}
+
 /// The default has no rings: frames from the TAP wait.
 #[derive(Default)]
 pub struct Plan {
@@ -51,4 +59,5 @@ pub struct Plan {
     pub discard_rx: bool,
     /// The TX ring is started but disabled, so its frames are completed and not sent.
     pub discard_tx: bool,
+    pub limits: Limits,
 }

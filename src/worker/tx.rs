@@ -5,6 +5,7 @@
 //! With coalescing, runs of frames go in one write instead, from the merger's copy.
 
 use std::io;
+use std::time::Instant;
 
 use nix::errno::Errno;
 use probe::probe;
@@ -12,6 +13,7 @@ use vm_memory::VolatileSlice;
 
 use super::budget::{Turn, Work};
 use super::plan::Plan;
+use crate::flow::{Purse, Quota};
 use crate::offload::{Frames, Merger, Role};
 use crate::ring::{Chain, Ring};
 use crate::stats::{DropReason, QueueStats, Throttle};
@@ -53,6 +55,9 @@ pub struct Tx<'a> {
     max_batch: usize,
     /// The TAP had no room, and has not been reported writable since.
     blocked: bool,
+    purse: Purse,
+    /// Frames wait for the limit on the rate until then.
+    deadline: Option<Instant>,
     stats: &'a QueueStats,
     warnings: &'a Throttle,
 }
@@ -79,6 +84,8 @@ impl<'a> Tx<'a> {
             outcomes,
             max_batch,
             blocked: false,
+            purse: Purse::new(plan.limits.from_guest.clone(), Instant::now()),
+            deadline: None,
             stats,
             warnings,
         }
@@ -92,9 +99,13 @@ impl<'a> Tx<'a> {
                 break;
             }
             self.ring.suppress_kicks();
-            self.choose_batch();
+            let quota = self.purse.quota(Instant::now());
+            self.deadline = quota.err();
+            let Ok(quota) = quota else { break };
+            self.choose_batch(quota);
             self.write_batch(tap)?;
             let work = self.complete_batch()?;
+            self.purse.spend(work.frames, work.bytes.saturating_sub(work.frames * self.header_len));
             self.stats.took_batch(work.frames);
             self.ring.publish();
             probe!(vhost_user_tap, tx_batch, self.pair, work.frames);
@@ -103,15 +114,18 @@ impl<'a> Tx<'a> {
         Ok(total.into())
     }
 
-    /// The oldest chains, as far as the budget allows.
-    fn choose_batch(&mut self) {
+    /// The oldest chains, as far as the budget and `quota` allow.
+    fn choose_batch(&mut self, quota: Quota) {
         let (mut first_piece, mut planned) = (0, Work::default());
         self.batch.clear();
         for &chain in self.ring.chains() {
             self.batch.push(Outgoing { chain, first_piece, refusal: self.refusal(&chain) });
             first_piece += chain.pieces;
             planned.add_frame(chain.len);
-            if planned.exhausts_budget() {
+            if planned.exhausts_budget()
+                || planned.frames >= quota.frames
+                || planned.bytes >= quota.bytes
+            {
                 break;
             }
         }
@@ -199,6 +213,10 @@ impl<'a> Tx<'a> {
         self.blocked
     }
 
+    pub fn deadline(&self) -> Option<Instant> {
+        self.deadline
+    }
+
     pub fn tap_became_writable(&mut self) {
         self.blocked = false;
     }
@@ -206,7 +224,9 @@ impl<'a> Tx<'a> {
     /// Before sleeping, asks the guest for a kick and takes the second look. Returns true if there
     /// is no need to wait.
     pub fn request_kick(&mut self) -> bool {
-        !self.blocked && self.ring.request_kick(self.ring.taken_index(), 1)
+        !self.blocked
+            && self.deadline.is_none()
+            && self.ring.request_kick(self.ring.taken_index(), 1)
     }
 }
 

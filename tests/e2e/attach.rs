@@ -144,7 +144,7 @@ fn a_client_retries_until_the_front_end_listens(host: &Host) {
 fn the_sandbox_covers_every_thread(host: &Host) {
     let backend = Backend::start(host, "--queue-pairs 2");
     let threads = backend.threads("status");
-    assert_eq!(threads.len(), 3);
+    assert_eq!(threads.len(), 4);
     for status in threads {
         for field in ["Seccomp:\t2", "NoNewPrivs:\t1"] {
             assert!(status.contains(field), "{status}");
@@ -171,6 +171,7 @@ fn sockets_are_closed_to_others_unless_their_group_is_admitted(host: &Host) {
             let file = fs::metadata(host.path(name)).unwrap();
             assert_eq!((file.mode() & 0o777, file.gid()), (mode, group));
         }
+        assert_eq!(fs::metadata(host.path("tap0.sock.admin")).unwrap().mode() & 0o777, 0o600);
         let stats = format!("stats --socket-path {}", backend.socket.display());
         assert_eq!(crate::common::run(&mut as_nobody(host), &stats).0, code);
     }

@@ -13,7 +13,7 @@ once!(
     a_healthy_backend_has_no_findings_and_nothing_is_changed[Backpressure],
     each_setting_is_found_by_both_and_mended_by_its_fix[Backpressure],
     unsuitable_devices_and_hosts_are_found[Backpressure],
-    a_queue_that_another_process_never_reads_is_found_by_both,
+    a_queue_that_another_process_never_reads_is_found,
 );
 
 /// The exit code, and the fix of each finding by its id.
@@ -114,7 +114,8 @@ fn unsuitable_devices_and_hosts_are_found(host: &Host) {
     expect(as_nobody(host), "ours", 1, "no_tun_device");
 }
 
-fn a_queue_that_another_process_never_reads_is_found_by_both(host: &Host) {
+fn a_queue_that_another_process_never_reads_is_found(host: &Host) {
+    let _backend = Backend::start(host, "--queue-pairs 2");
     let queue = sys::open_tap(TAP, TAP_FLAGS | libc::IFF_MULTI_QUEUE | IFF_BACKPRESSURE);
     let mut command = Command::new("sleep");
     sys::pass(command.arg("600"), &queue);
@@ -122,8 +123,6 @@ fn a_queue_that_another_process_never_reads_is_found_by_both(host: &Host) {
     drop(queue);
 
     let words = format!("another process holds 1 queue(s) of tap0 (sleep, pid {})", holder.pid());
-    let backend = Backend::start(host, "--queue-pairs 2");
-    backend.expect_log(&words);
     let (code, output) = run(&mut Backend::command(), "check --tap tap0");
     assert!(code == 1 && output.contains(&words), "{output}");
     drop(holder);

@@ -1,7 +1,8 @@
 //! QEMU's conventions, systemd, libvirt, and the manual page.
 
 use std::fs;
-use std::os::unix::net::{UnixDatagram, UnixListener};
+use std::os::linux::net::SocketAddrExt;
+use std::os::unix::net::{SocketAddr, UnixDatagram, UnixListener};
 use std::process::Command;
 
 use qemu_guest::{Config, GUEST, Qemu};
@@ -34,7 +35,7 @@ fn the_capabilities_agree_with_the_descriptor_and_override_other_options(_: &Hos
 
 fn every_option_is_in_the_man_page_the_completions_and_the_manual(host: &Host) {
     let output = |args: &str| run(&mut Backend::command(), args).1;
-    let help = ["--help", "stats --help", "check --help"].map(output).concat();
+    let help = ["--help", "stats --help", "set --help", "check --help"].map(output).concat();
     let options: Vec<_> =
         help.lines().filter_map(|line| line.strip_prefix("      --")?.split(' ').next()).collect();
     assert!(options.len() > 25 && help.contains("Examples:"));
@@ -60,9 +61,15 @@ fn systemd_accepts_the_units(host: &Host) {
 }
 
 fn an_activated_backend_reports_readiness(host: &Host) {
-    let (socket, notify) = (host.path("activated.sock"), host.path("notify"));
-    let (listener, manager) =
-        (UnixListener::bind(&socket).unwrap(), UnixDatagram::bind(&notify).unwrap());
+    let path = host.path("notify").display().to_string();
+    activate(host, "tap0.sock", &path, UnixDatagram::bind(&path).unwrap());
+    let address = SocketAddr::from_abstract_name("notify").unwrap();
+    activate(host, "other.sock", "@notify", UnixDatagram::bind_addr(&address).unwrap());
+}
+
+fn activate(host: &Host, socket: &str, notify: &str, manager: UnixDatagram) {
+    let socket = host.path(socket);
+    let listener = UnixListener::bind(&socket).unwrap();
     // With no more capabilities than the unit grants.
     let mut command = Command::new("setpriv");
     command.args([
@@ -76,14 +83,21 @@ fn an_activated_backend_reports_readiness(host: &Host) {
         .arg(Backend::command().get_program())
         .args(["--tap", TAP])
         .env("LISTEN_FDS", "1")
-        .env("NOTIFY_SOCKET", &notify);
+        .env("NOTIFY_SOCKET", notify);
     sys::inherit(&mut command, &listener, 3);
-    let backend = Backend::spawn(host, &mut command, &socket);
+    let mut backend = Backend::spawn(host, &mut command, &socket);
 
-    let mut message = [0; 100];
     manager.set_read_timeout(Some(PATIENCE)).unwrap();
-    let len = manager.recv(&mut message).unwrap();
-    assert_eq!(&message[..len], b"READY=1\n");
+    let news = || {
+        let mut message = [0; 100];
+        let len = manager.recv(&mut message).unwrap();
+        String::from_utf8_lossy(&message[..len]).into_owned()
+    };
+    assert_eq!(news(), "READY=1\n");
+    for _ in 0..2 {
+        backend.upgrade(host, "");
+        assert_eq!(news(), format!("MAINPID={}\n", backend.pid()));
+    }
     Guest::connect(&backend).exchange(&Wire::duplex(TAP), 60);
 }
 

@@ -25,9 +25,12 @@ mod misfits;
 mod multiqueue;
 mod neighbours;
 mod offloads;
+mod operations;
+mod rates;
 mod soak;
 mod start_up;
 mod stats;
+mod take_over;
 mod tools;
 
 fn main() -> std::process::ExitCode {

@@ -18,6 +18,7 @@ use strum::VariantArray;
 on_both_engines!(random_faults_lose_nothing_unexplained[Backpressure],);
 
 const PAIRS: usize = 3;
+const OPTIONS: &str = "--queue-pairs 3 --stall-timeout off --qdisc pfifo";
 /// The most frames in each direction of a round. The qdisc holds them all.
 const BURST: u64 = 1500;
 
@@ -53,6 +54,8 @@ enum Fault {
     Reconnect,
     ChangePairs,
     ChangeRing,
+    Upgrade,
+    ChangeLimits,
 }
 
 use Fault::*;
@@ -100,6 +103,16 @@ impl Soak<'_> {
             ChangePairs => {
                 self.guest.tx.iter_mut().for_each(rig::Tx::drain);
                 self.guest.enable(self.random.usize(1..=PAIRS));
+            }
+            Upgrade => self.backend.upgrade(self.host, OPTIONS),
+            ChangeLimits => {
+                let mut rate =
+                    || *self.random.choice(&["off", "off", "400kpps", "3gbit:1ms"]).unwrap();
+                self.backend.set(&format!(
+                    "--rate-to-guest {} --rate-from-guest {}",
+                    rate(),
+                    rate()
+                ));
             }
             ChangeRing => {
                 // Never 2, 3, 32 or 33, with which the kernel itself drops frames.
@@ -173,8 +186,7 @@ fn random_faults_lose_nothing_unexplained(host: &Host) {
         scaled(setting("SOAK_FAULTS", 100)),
     );
     let mut random = Rng::with_seed(seed);
-    let backend =
-        Backend::start(host, &format!("--queue-pairs {PAIRS} --stall-timeout off --qdisc pfifo"));
+    let backend = Backend::start(host, OPTIONS);
     let guest = Guest::with(&backend, random_driver(&mut random));
     let wire = Wire::duplex(TAP).unlimited();
     let mut soak = Soak {
@@ -200,8 +212,9 @@ fn random_faults_lose_nothing_unexplained(host: &Host) {
         let round = soak.round(fault);
         [arrived, counted, uncounted] =
             [arrived + round[0], counted + round[1], uncounted + round[2]];
-        if injected >= faults / 2 {
-            early_memory.get_or_insert_with(|| soak.backend.own_memory());
+        // A successor starts small, so this is the most in the first half.
+        if injected <= faults / 2 {
+            early_memory = early_memory.max(Some(soak.backend.own_memory()));
         }
     }
     let (early, late) = (early_memory.unwrap(), soak.backend.own_memory());

@@ -40,6 +40,8 @@ fn a_bad_option_is_named_in_one_line(host: &Host) {
         ("--socket-path s --tap tap0 --txqueuelen 0", "--txqueuelen"),
         ("--socket-path s --tap tap0 --rx-limit 0", "auto, off"),
         ("--socket-path s --tap tap0 --stall-timeout 2", "500ms"),
+        ("--socket-path s --tap tap0 --rate-to-guest 100mbps", "bytes to tc"),
+        ("set --socket-path s", "--rate-to-guest"),
         ("--socket-path s --tap tap0 --busy-poll 2s", "1s"),
         ("--socket-path s --tap tap0 --backpressure maybe", "auto, on, off"),
         ("--socket-path s --tap tap0 --backpresure on", "--backpressure"),
@@ -170,7 +172,8 @@ fn one_line_says_whether_backpressure_is_in_effect(host: &Host) {
         let _backend = Backend::start(host, options);
         assert_eq!(flag(), expected);
     }
-    let _first = sys::open_tap(TAP, TAP_FLAGS | libc::IFF_MULTI_QUEUE);
+    let first = sys::open_tap(TAP, TAP_FLAGS | libc::IFF_MULTI_QUEUE);
+    sys::set_attached(&first, false);
     Backend::start(host, "").expect_log("backpressure is off: whoever opened the TAP first");
 }
 

@@ -8,7 +8,7 @@
 //! ```
 //!
 //! Delivery closes at the [limit](limit) on frames in flight, or when the guest is out of buffers.
-//! Intake then stops once the waiting frames have no more room, which leaves the rest in the TAP,
+//! A limit on the rate closes it too. Intake then stops once the waiting frames have no more room, which leaves the rest in the TAP,
 //! where the kernel's backpressure sees them. [`Gate::wake`] opens both again.
 //!
 //! No wait is left to the guest's good will alone. [`pace`] ends one for a driver that does not
@@ -33,6 +33,7 @@ pub use terms::{Backlog, Batch, Grant, Kick, Progress, Rules, Shortage, Surplus,
 pub use watch::Health;
 use watch::Watch;
 
+use super::Quota;
 use crate::stats::DropReason;
 
 /// How long new frames may gather in the TAP. A ring of 1,000 holds 2 million a second for so long.
@@ -73,6 +74,8 @@ pub struct Gate {
     delivery: Delivery,
     waiting: usize,
     bulk: bool,
+    /// What the limit on the rate allows, or when it will again.
+    quota: Result<Quota, Instant>,
     limit: Limit,
     pace: Pace,
     misfits: Misfits,
@@ -89,10 +92,17 @@ impl Gate {
             delivery: Delivery::NoRing,
             waiting: 0,
             bulk: false,
+            quota: Ok(Quota::UNLIMITED),
             limit: Limit::new(LimitMode::Off, 0, now),
             pace: Pace::new(false, now),
             misfits: Misfits::default(),
             watch: rules.stall_timeout.map(|timeout| Watch::new(timeout, holds_senders, now)),
+        }
+    }
+
+    pub fn set_quota(&mut self, quota: Result<Quota, Instant>, now: Instant) {
+        if std::mem::replace(&mut self.quota, quota).is_err() {
+            self.watch.iter_mut().for_each(|watch| watch.excuse(now));
         }
     }
 
@@ -106,10 +116,11 @@ impl Gate {
 
         let (batch, surplus) = (self.rules.batch(), self.surplus());
         let intake = if self.intake == Intake::Open { self.intake_room(now).min(batch) } else { 0 };
-        let delivery = self.delivery_room().min(batch);
-        let flows = self.delivery == Delivery::Open || matches!(surplus, Surplus::Discard(_));
+        let Quota { frames, bytes } = self.quota.unwrap_or(Quota { frames: 0, bytes: 0 });
+        let delivery = self.delivery_room().min(batch).min(frames);
+        let flows = self.delivers() || matches!(surplus, Surplus::Discard(_));
         if intake > 0 || (self.waiting > 0 && flows) {
-            Ok(Grant { intake, delivery, skip_misfits, surplus })
+            Ok(Grant { intake, delivery, bytes, skip_misfits, surplus })
         } else {
             Err(self.wait(now))
         }
@@ -184,8 +195,7 @@ impl Gate {
 
     /// A valve closes when it has frames in front of it and no room behind it.
     fn stop_delivery(&mut self, now: Instant) {
-        let wanted = self.waiting > 0 || self.intake != Intake::Dry;
-        if self.delivery == Delivery::Open && wanted && self.limit.room() == 0 {
+        if self.delivery == Delivery::Open && self.has_frames() && self.limit.room() == 0 {
             self.delivery = Delivery::AtLimit(self.pace.begin(self.limit.awaited(), now));
         }
     }
@@ -193,9 +203,7 @@ impl Gate {
     fn stop_intake(&mut self, now: Instant) {
         let urgent = self.surplus() != Surplus::Hold || self.suspects_misfit(now);
         self.intake = match (self.intake, self.intake_room(now)) {
-            (Intake::Gathering(until), _) if now >= until || self.delivery == Delivery::Open => {
-                Intake::Open
-            }
+            (Intake::Gathering(until), _) if now >= until || self.delivers() => Intake::Open,
             (Intake::Open, 0) => Intake::Stopped,
             (Intake::Stopped, 1..) if urgent => Intake::Open,
             (unchanged, _) => unchanged,
@@ -219,8 +227,15 @@ impl Gate {
     }
 
     fn holds_frames(&self) -> bool {
-        let closed = !matches!(self.delivery, Delivery::Open | Delivery::Disabled);
-        closed && (self.waiting > 0 || self.intake != Intake::Dry)
+        !self.delivers() && self.delivery != Delivery::Disabled && self.has_frames()
+    }
+
+    fn delivers(&self) -> bool {
+        self.delivery == Delivery::Open && self.quota.is_ok()
+    }
+
+    fn has_frames(&self) -> bool {
+        self.waiting > 0 || self.intake != Intake::Dry
     }
 
     /// How many more frames may wait. Those that are held count as in flight.
@@ -232,9 +247,11 @@ impl Gate {
             _ if self.bulk && self.waiting > 0 => 0,
             Delivery::AtLimit(_) => 0,
             Delivery::NoRing | Delivery::Disabled => self.rules.batch(),
-            Delivery::Open | Delivery::OutOfBuffers(..) => {
-                self.rules.batch().min(self.limit.room())
-            }
+            Delivery::Open | Delivery::OutOfBuffers(..) => self
+                .rules
+                .batch()
+                .min(self.limit.room())
+                .min(self.quota.map_or(0, |quota| quota.frames)),
         };
         places.saturating_sub(self.waiting)
     }
@@ -278,7 +295,10 @@ impl Gate {
         Wait {
             tap: self.is_dry(),
             kick,
-            deadline: [look, verdict, gathered].into_iter().flatten().min(),
+            deadline: [look, verdict, gathered, self.quota.err().filter(|_| self.has_frames())]
+                .into_iter()
+                .flatten()
+                .min(),
         }
     }
 

@@ -39,6 +39,8 @@ pub struct Grant {
     pub intake: usize,
     /// The most frames to give to the guest.
     pub delivery: usize,
+    /// The frame that reaches this many bytes is the last for the guest.
+    pub bytes: usize,
     /// Frames that are too long for the guest's buffers are given up, until one fits.
     pub skip_misfits: bool,
     pub surplus: Surplus,

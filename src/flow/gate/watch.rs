@@ -74,6 +74,11 @@ impl Watch {
         self.debt = self.debt.saturating_sub(FRAME_WORTH * worth);
     }
 
+    /// Frames have so far been held for the rate's sake, so the guest has not stalled.
+    pub fn excuse(&mut self, now: Instant) {
+        self.unserved_since = self.unserved_since.map(|_| now);
+    }
+
     /// The guest has posted a buffer.
     pub fn saw_life(&mut self, now: Instant) {
         if self.health == Health::Stalled {

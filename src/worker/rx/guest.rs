@@ -136,6 +136,10 @@ impl<'a> Guest<'a> {
         self.ring.copy_out(0, self.format.header_len, to);
     }
 
+    pub(super) fn unpublished_bytes(&self) -> usize {
+        self.unpublished.bytes
+    }
+
     /// Shows the guest the frames of this batch, with at most one interrupt, and returns them.
     pub(super) fn publish(&mut self) -> Work {
         self.ring.publish();

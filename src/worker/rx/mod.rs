@@ -23,7 +23,7 @@ use waiting::Waiting;
 use super::budget::{Turn, Work};
 use super::plan::{Plan, RingId};
 use super::shared::Status;
-use crate::flow::{Batch, Gate, Grain, Health, Ledger, Rules, Wait};
+use crate::flow::{Batch, Gate, Grain, Health, Ledger, Purse, Rules, Wait};
 use crate::offload::Coalescing;
 use crate::ring::Ring;
 use crate::stats::{DropReason, RxStats};
@@ -37,6 +37,7 @@ pub struct Rx<'s> {
     rules: Rules,
     gate: Gate,
     grain: Grain,
+    purse: Purse,
     source: Source<'s>,
     waiting: Waiting<'s>,
     meter: Meter<'s>,
@@ -54,6 +55,7 @@ impl<'s> Rx<'s> {
             rules,
             gate: Gate::new(rules, Instant::now()),
             grain: Grain::default(),
+            purse: Purse::new(None, Instant::now()),
             source: Source::new(pair, stats),
             waiting: Waiting::new(rules.batch(), coalescing, stats),
             meter: Meter::new(pair, stats),
@@ -78,6 +80,7 @@ impl<'s> Rx<'s> {
             if let Some(guest) = &mut guest {
                 self.gate.after_progress(guest.progress(), now);
             }
+            self.gate.set_quota(self.purse.quota(now), now);
             let grant = self.gate.grant(now);
             self.meter.record(&self.gate, self.waiting.len(), now);
             let grant = match grant {
@@ -97,6 +100,7 @@ impl<'s> Rx<'s> {
                 shortage: offered.shortage,
                 waiting: self.waiting.len(),
             };
+            self.purse.spend(delivery.frames, delivery.bytes);
             self.gate.after_batch(batch, now);
             self.grain.after_batch(batch, self.waiting.mean_segments(), now);
             total.add_batch(intake.work.max(offered.work));
@@ -132,6 +136,7 @@ impl<'s> Rx<'s> {
         's: 'a,
     {
         let (now, id) = (Instant::now(), ring.as_ref().map(|(id, _)| *id));
+        self.purse = Purse::new(plan.limits.to_guest.clone(), now);
         let same = std::mem::replace(&mut self.ring, id) == id;
         let kept = self.ledger.take().filter(|_| same);
         let Some((_, ring)) = ring else {
@@ -161,9 +166,25 @@ impl<'s> Rx<'s> {
             self.waiting.enqueue(None, now);
             drained = self.source.stage(tap, self.rules.batch(), self.waiting.slots())?.drained;
         }
+        self.recount(now);
+        Ok(())
+    }
+
+    /// Gives up the waiting frames, oldest first. They still count as held.
+    pub fn unload(&mut self) -> Vec<Vec<u8>> {
+        self.waiting.unload(Instant::now())
+    }
+
+    /// Takes such frames, when none waits.
+    pub fn load(&mut self, frames: impl Iterator<Item = impl AsRef<[u8]>>) {
+        let now = Instant::now();
+        frames.for_each(|frame| self.waiting.load(frame.as_ref(), now));
+        self.recount(now);
+    }
+
+    fn recount(&mut self, now: Instant) {
         self.gate.after_batch(Batch { waiting: self.waiting.len(), ..Batch::default() }, now);
         self.meter.record(&self.gate, self.waiting.len(), now);
-        Ok(())
     }
 
     /// Discards all frames, those in the TAP too, and starts afresh.

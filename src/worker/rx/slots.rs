@@ -35,6 +35,10 @@ impl Slots {
         self.frames.len()
     }
 
+    pub fn is_full(&self) -> bool {
+        self.free.is_empty()
+    }
+
     pub fn lens(&self) -> impl Iterator<Item = usize> {
         self.frames.iter().map(|(_, len)| *len)
     }

@@ -15,6 +15,8 @@ use crate::worker::budget::Work;
 
 /// Above this mean frame size, a second copy costs more than a system call for each frame.
 const BULK: usize = 8192;
+/// Fewer such frames than a guest's ring holds, or intake would outrun a guest that keeps up.
+const BULK_BATCH: usize = 4;
 
 /// What a batch of reads took from the TAP.
 #[derive(Clone, Copy, Debug, Default)]
@@ -78,12 +80,17 @@ impl<'s> Source<'s> {
         let unchanged =
             segments == 1 && waiting.offloads_for(guest.as_deref()).contains(Offloads::CSUM);
         if let Some(guest) = guest.filter(|_| self.is_bulk() && unchanged && waiting.len() == 0) {
-            intake = self.read_direct(tap, grant.intake.min(grant.delivery), waiting, guest)?;
+            intake = self.read_direct(tap, grant, waiting, guest)?;
         }
         if intake.work.frames == 0 && !intake.drained {
-            let held_bulk = self.is_bulk() && grant.surplus == Surplus::Hold;
-            let count =
-                if held_bulk { 1 } else { grant.intake.div_ceil(segments).min(self.next_batch) };
+            // What is read to be held should not have to wait long.
+            let most = match grant.surplus {
+                Surplus::Hold if self.is_bulk() => 1,
+                Surplus::Hold => (grant.bytes / self.mean_len.max(1)).max(1),
+                _ if self.is_bulk() => BULK_BATCH,
+                Surplus::Queue | Surplus::Discard(_) => usize::MAX,
+            };
+            let count = grant.intake.div_ceil(segments).min(self.next_batch).min(most);
             intake = self.stage(tap, count, waiting.slots())?;
         }
         self.adapt(intake);
@@ -104,12 +111,16 @@ impl<'s> Source<'s> {
     fn read_direct(
         &mut self,
         tap: &mut QueueIo,
-        count: usize,
+        grant: Grant,
         waiting: &mut Waiting<'_>,
         guest: &mut Guest<'_>,
     ) -> io::Result<Intake> {
         let (mut intake, offloads) = (Intake::default(), waiting.offloads_for(Some(guest)));
-        while intake.work.frames < count && !intake.drained && !intake.work.exhausts_budget() {
+        while intake.work.frames < grant.intake.min(grant.delivery)
+            && intake.work.bytes < grant.bytes
+            && !intake.drained
+            && !intake.work.exhausts_budget()
+        {
             let Some(buffers) = guest.lend() else { break };
             let (header, overflow) = self.scratch.split_at_mut(HEADER_LEN);
             let (mut batch, mut lent) = (tap.batch(), 0);

@@ -98,7 +98,7 @@ impl<'s> Waiting<'s> {
         let (mut offered, mut skip_misfits) = (Offered::default(), grant.skip_misfits);
         let offloads = self.offloads_for(Some(guest));
         guest.prefetch(grant.delivery.min(self.len() * self.mean_segments()));
-        while offered.work.frames < grant.delivery {
+        while offered.work.frames < grant.delivery && guest.unpublished_bytes() < grant.bytes {
             let fair = self.fair.as_mut().filter(|fair| fair.len() > 0);
             let from_queue = fair.is_some();
             let (front, splitter) = match fair {
@@ -150,6 +150,35 @@ impl<'s> Waiting<'s> {
                 self.slots.pop();
             }
         }
+    }
+
+    /// Takes out all frames. One that is being cut comes as the rest of its segments.
+    pub fn unload(&mut self, now: Instant) -> Vec<Vec<u8>> {
+        self.count_changes();
+        let mut frames = Vec::new();
+        if let Some(fair) = &mut self.fair {
+            while let Some(frame) = fair.front(false, now) {
+                self.fair_splitter.finish(frame, &mut frames);
+                fair.pop();
+            }
+        }
+        while let Some(frame) = self.slots.front() {
+            self.slots_splitter.finish(frame, &mut frames);
+            self.slots.pop();
+        }
+        frames
+    }
+
+    /// Adds a frame as if it had been read.
+    pub fn load(&mut self, frame: &[u8], now: Instant) {
+        if self.slots.is_full() {
+            self.enqueue(None, now);
+        }
+        let frame = &frame[..frame.len().min(SLOT)];
+        self.slots.push(|slot| {
+            slot[..frame.len()].copy_from_slice(frame);
+            frame.len()
+        });
     }
 
     /// Whether the fair queue can take all that wait and `count` more, and drop none.

@@ -13,6 +13,8 @@ on_each_qemu!(
     huge_pages_work[HugePages],
     the_next_qemu_is_served,
     a_stream_survives_a_killed_backend,
+    an_upgrade_goes_unnoticed,
+    a_snapshot_is_restored_behind_a_new_backend,
 );
 
 fn traffic_returns_after_reboots_reloads_and_replugs(host: &Host, qemu: Qemu) {
@@ -105,4 +107,37 @@ fn a_stream_survives_a_killed_backend(host: &Host, qemu: Qemu) {
     stream.finish();
     bed.recount();
     bed.ping(host);
+}
+
+fn an_upgrade_goes_unnoticed(host: &Host, qemu: Qemu) {
+    let mut bed = Testbed::start(host, Config { pairs: 2, ..qemu.into() }, "--queue-pairs 2");
+    let changes = "cat /sys/class/net/eth0/carrier_changes";
+    let before = bed.vm.sh(&format!("ethtool -L eth0 combined 2; agent echo; {changes}"));
+    let stream = Echo::start(GUEST, 0);
+    for _ in 0..3 {
+        stream.expect_progress();
+        bed.backend.upgrade(host, "--queue-pairs 2");
+    }
+    stream.finish();
+    assert_eq!((bed.vm.sh(changes), bed.backend.stats().get("/control/connections")), (before, 1));
+    bed.vm.sh("rmmod virtio_net; insmod /modules/virtio_net.ko; nic-up");
+    bed.recount();
+    bed.ping(host);
+}
+
+fn a_snapshot_is_restored_behind_a_new_backend(host: &Host, qemu: Qemu) {
+    let (file, config) = (host.path("snapshot"), Config { cpus: 2, ..qemu.into() });
+    {
+        let mut bed = Testbed::start(host, config.clone(), "");
+        bed.vm.sh("agent echo");
+        traffic::echo(GUEST);
+        bed.vm.save_to(&file);
+        bed.vm.execute("cont", json!({}));
+    }
+    let backend = Backend::start(host, "");
+    qemu_guest::address_host(host, TAP);
+    let mut vm =
+        Vm::boot(host, &Config { incoming: true, ..config }, &[Nic::Connect(&backend.socket)]);
+    vm.load_from(&file);
+    traffic::echo(GUEST);
 }

@@ -25,7 +25,7 @@ fn pair(host: &Host, config: Config) -> [(Vm, Backend); 2] {
 }
 
 fn a_stream_crosses_a_migration(host: &Host, qemu: Qemu) {
-    let [(mut source, old), (mut target, new)] = pair(host, qemu.into());
+    let [(mut source, mut old), (mut target, new)] = pair(host, qemu.into());
     source.sh("agent echo");
     let stream = Echo::start(GUEST, 0);
     stream.expect_progress();
@@ -33,6 +33,7 @@ fn a_stream_crosses_a_migration(host: &Host, qemu: Qemu) {
     source.execute("migrate-set-parameters", json!({ "max-bandwidth": 8 << 20 }));
     source.start_migration(host, &mut target);
     old.wait_until("logging is on", |stats| stats.has_feature("LOG_ALL"));
+    old.upgrade(host, "");
     stream.expect_progress();
     source.execute(
         "migrate-set-parameters",

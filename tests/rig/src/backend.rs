@@ -100,6 +100,31 @@ impl Backend {
         backend
     }
 
+    /// The command that replaces it, for a backend on [`TAP`].
+    pub fn successor(&self, host: &Host, options: &str) -> Command {
+        let mut command = Self::command();
+        command.args(["--take-over", "--tap", TAP, "--io", host.engine, "--socket-path"]);
+        command.arg(&self.socket).args(options.split_whitespace());
+        command
+    }
+
+    /// Has a new process take over, and checks that the old one ends well.
+    #[track_caller]
+    pub fn upgrade(&mut self, host: &Host, options: &str) {
+        let log = host.path(&format!("after-{}.log", self.pid()));
+        let new = Process::spawn(&mut self.successor(host, options), log);
+        new.expect_log("info: ready");
+        assert_eq!(std::mem::replace(&mut self.process, new).wait().code(), Some(0));
+    }
+
+    /// Changes its limits.
+    #[track_caller]
+    pub fn set(&self, options: &str) {
+        let mut command = Self::command();
+        command.args(["set", "--socket-path"]).arg(&self.socket).args(options.split_whitespace());
+        assert!(command.status().unwrap().success());
+    }
+
     /// Its statistics now.
     pub fn stats(&self) -> Stats {
         let mut socket = UnixStream::connect(format!("{}.stats", self.socket.display()))

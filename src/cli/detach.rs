@@ -1,0 +1,19 @@
+//! `--detach`: starts the backend as a child, and ends once that has taken over.
+
+use std::ffi::OsString;
+use std::io::{self, BufRead, BufReader, Write};
+use std::process::{Command, ExitCode, Stdio};
+
+pub fn run(args: &[OsString]) -> io::Result<ExitCode> {
+    let mut child = Command::new(std::env::current_exe()?)
+        .args(args.iter().skip(1).filter(|arg| *arg != "--detach"))
+        .stdout(Stdio::piped())
+        .spawn()?;
+    // It prints its process id when it serves.
+    if let Some(line) = child.stdout.take().and_then(|output| BufReader::new(output).lines().next())
+    {
+        return writeln!(io::stdout(), "{}", line?).map(|()| ExitCode::SUCCESS);
+    }
+    let code = child.wait()?.code().and_then(|code| u8::try_from(code).ok());
+    Ok(code.filter(|code| *code != 0).map_or(ExitCode::FAILURE, Into::into))
+}

@@ -1,0 +1,123 @@
+//! A connection, as it passes to a successor. It is a stored format.
+//!
+//! A running ring needs no position, since it goes on at its used index.
+
+use std::io;
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+use vhost::vhost_user::VhostUserProtocolFeatures;
+use vhost::vhost_user::message::VhostUserMemoryRegion;
+
+use super::commands::Choices;
+use super::features::{Features, PROTOCOL};
+use super::memory::{self, Placement};
+use super::session::Session;
+use super::vring::SavedRing;
+use crate::parcel::{FileRef, Files};
+use crate::ring::DirtyLog;
+
+/// A part of a file.
+#[derive(Debug, Serialize, Deserialize)]
+struct Mapping {
+    file: FileRef,
+    offset: u64,
+    size: u64,
+}
+
+impl Mapping {
+    fn of(region: &vm_memory::MmapRegion, files: &mut Files) -> io::Result<Self> {
+        let source = region.file_offset().ok_or(io::ErrorKind::InvalidInput)?;
+        Ok(Self {
+            file: files.put(source.file())?,
+            offset: source.start(),
+            size: region.size() as u64,
+        })
+    }
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+struct Region {
+    guest: u64,
+    front_end: u64,
+    mapping: Mapping,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+struct SavedChoices {
+    pairs: usize,
+    suspended: u64,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct SavedSession {
+    offered: u64,
+    features: Option<u64>,
+    protocol: u64,
+    regions: Vec<Region>,
+    log: Option<Mapping>,
+    mtu: Option<u16>,
+    config_mac: [u8; 6],
+    config_mtu: u16,
+    channel: Option<FileRef>,
+    rings: Vec<SavedRing>,
+    choices: Option<SavedChoices>,
+}
+
+fn unknown() -> io::Error {
+    io::Error::other("the front end uses a feature that this version lacks")
+}
+
+impl Session {
+    /// All workers must be paused.
+    pub fn save(&self, files: &mut Files) -> io::Result<SavedSession> {
+        let regions = self.memory.regions().map(|(Placement { guest, front_end, .. }, region)| {
+            Ok(Region { guest, front_end, mapping: Mapping::of(region, files)? })
+        });
+        Ok(SavedSession {
+            regions: regions.collect::<io::Result<_>>()?,
+            offered: self.offered.bits(),
+            features: self.features.map(|features| features.bits()),
+            protocol: self.protocol.bits(),
+            log: self.log.as_ref().map(|log| Mapping::of(log.bitmap(), files)).transpose()?,
+            mtu: self.mtu,
+            config_mac: self.config.mac,
+            config_mtu: self.config.mtu,
+            channel: files.put_any(self.config.channel.as_ref())?,
+            rings: self.rings.iter().map(|ring| ring.save(files)).collect::<io::Result<_>>()?,
+            choices: self.choices.map(|Choices { pairs, suspended }| SavedChoices {
+                pairs,
+                suspended: suspended.bits(),
+            }),
+        })
+    }
+
+    /// Fills a new session. Neither the guest's memory nor any descriptor is touched.
+    pub fn restore(&mut self, saved: &SavedSession, files: &mut Files) -> io::Result<()> {
+        let features = |bits| Features::from_bits(bits).ok_or_else(unknown);
+        self.offered = features(saved.offered)?;
+        self.features = saved.features.map(features).transpose()?;
+        let protocol = VhostUserProtocolFeatures::from_bits(saved.protocol);
+        self.protocol =
+            protocol.filter(|protocol| PROTOCOL.contains(*protocol)).ok_or_else(unknown)?;
+        for Region { guest, front_end, mapping } in &saved.regions {
+            let region =
+                VhostUserMemoryRegion::new(*guest, mapping.size, *front_end, mapping.offset);
+            self.memory.add(&region, files.take(mapping.file)?).map_err(io::Error::other)?;
+        }
+        if let Some(Mapping { file, offset, size }) = saved.log {
+            let bitmap = memory::map(files.take(file)?, offset, size).map_err(io::Error::other)?;
+            self.log = Some(Arc::new(DirtyLog::new(bitmap)));
+        }
+        (self.mtu, self.config.mac, self.config.mtu) =
+            (saved.mtu, saved.config_mac, saved.config_mtu);
+        self.config.channel = files.take_any(saved.channel)?;
+        if let Some(SavedChoices { pairs, suspended }) = saved.choices {
+            self.choices = Some(Choices { pairs, suspended: features(suspended)? });
+        }
+        self.rings
+            .iter_mut()
+            .zip(&saved.rings)
+            .try_for_each(|(ring, saved)| ring.restore(saved, files))
+    }
+}

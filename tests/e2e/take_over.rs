@@ -1,0 +1,289 @@
+//! Upgrades in place.
+
+use std::io::{IoSlice, IoSliceMut, Read, Write};
+use std::mem::MaybeUninit;
+use std::os::fd::AsFd;
+use std::os::unix::net::{UnixListener, UnixStream};
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::thread;
+
+use rig::KernelFeature::{Backpressure, Uso};
+use rig::features::*;
+use rig::frame::{self, Checker};
+use rig::lab::scaled;
+use rig::packet::Packet;
+use rig::protocol::{FrontEnd, Request, header};
+use rig::{Backend, Driver, Guest, Host, Process, TAP, Wire};
+use rustix::net::{
+    RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
+    SendAncillaryMessage, SendFlags, recvmsg, sendmsg,
+};
+
+use crate::common::{as_nobody, lossless, plug, run, without_buffers};
+use crate::start_up::refuses;
+
+on_both_engines!(
+    a_hundred_upgrades_lose_repeat_and_reorder_nothing[Backpressure],
+    waiting_frames_and_counters_pass_on,
+    the_old_backend_carries_on_whatever_step_fails,
+);
+
+once!(
+    a_frame_that_is_half_cut_passes_on[Uso],
+    a_stalled_guest_recovers_under_the_successor,
+    half_a_message_is_finished_under_the_successor,
+    a_client_without_a_front_end_is_replaced,
+    limits_pass_on_unless_they_are_given,
+    a_successor_that_does_not_fit_is_refused,
+    detach_returns_when_the_successor_serves,
+);
+register!(a_drivers_choices_pass_on, "", "auto", [], a_drivers_choices_pass_on, Crosvm);
+
+fn a_hundred_upgrades_lose_repeat_and_reorder_nothing(host: &Host) {
+    let options = lossless("--queue-pairs 2");
+    let (mut backend, wire, mut guest) =
+        plug(host, &options, Driver { pairs: 2, ..Driver::default() });
+    let flow = crate::multiqueue::flows(&wire, &mut guest)[1];
+    let (changes, done) = (host.link(TAP, "carrier_changes"), AtomicBool::new(false));
+    let (rx, tx) = (&mut guest.rx[1], &mut guest.tx[0]);
+    // A longer frame ends each stream.
+    let stream = |send: &mut dyn FnMut(&[u8])| {
+        let numbers = (0..50_000_000).take_while(|_| !done.load(Relaxed));
+        let count = numbers.map(|number| send(&frame::build(flow, number, 100))).count();
+        send(&frame::build(flow, count as u64, 101));
+    };
+    let check = |receive: &mut dyn FnMut() -> Vec<u8>| {
+        let mut checker = Checker::default();
+        while Some(receive())
+            .inspect(|frame| checker.check(frame))
+            .is_some_and(|frame| frame.len() == 100)
+        {}
+        assert_eq!(checker.gaps, 0);
+    };
+    thread::scope(|scope| {
+        scope.spawn(|| stream(&mut |frame| wire.send(frame)));
+        scope.spawn(|| check(&mut || rx.receive().frame().into()));
+        // The host's end has no backpressure, so the guest sends no more than that can hold.
+        scope.spawn(|| {
+            let mut checker = Checker::default();
+            while !done.load(Relaxed) {
+                (checker.frames..checker.frames + 1000)
+                    .for_each(|number| tx.send(&frame::build(1, number, 100)));
+                (0..1000).for_each(|_| checker.check(&wire.receive()));
+                assert_eq!(checker.gaps, 0);
+            }
+        });
+        let upgrades = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| {
+            (0..scaled(100)).for_each(|_| backend.upgrade(host, &options));
+        }));
+        done.store(true, Relaxed);
+        upgrades.unwrap();
+    });
+    let stats = backend.stats();
+    assert_eq!(
+        [stats.get("/control/take_overs"), stats.get("/control/connections")],
+        [scaled(100), 1]
+    );
+    assert_eq!((stats.losses(), host.link(TAP, "carrier_changes")), (0, changes));
+    assert!(backend.threads("status").iter().all(|status| status.contains("Seccomp:\t2")));
+}
+
+fn waiting_frames_and_counters_pass_on(host: &Host) {
+    let lossless = lossless("");
+    let fair = "--aqm fq-codel --stall-timeout off --txqueuelen 1000";
+    for (old, new) in [
+        (&*lossless, &*lossless),
+        (fair, &lossless),
+        (&lossless, "--batch 4 --aqm off --stall-timeout off"),
+    ] {
+        let mut backend = Backend::start(host, old);
+        let (mut guest, wire) = (Guest::with(&backend, without_buffers()), Wire::duplex(TAP));
+        guest.tx[0].send(&[0; 5]);
+        wire.send_flow(1, 0..200, 60);
+        backend.expect_asleep();
+        let before = backend.stats();
+        assert!(before.sum("rx/held") >= 64);
+        backend.upgrade(host, new);
+        let after = backend.stats();
+        for path in ["rx/held", "rx/taken", "rx/batches", "tx/drops/runt"] {
+            assert_eq!(after.sum(path), before.sum(path), "{path}");
+        }
+        guest.rx[0].refill();
+        guest.rx[0].expect(&mut Checker::default(), 200);
+    }
+}
+
+fn a_frame_that_is_half_cut_passes_on(host: &Host) {
+    let driver = Driver { rx_buffers: 8, refill_at: 1, ..Driver::default() };
+    let (mut backend, _, mut guest) = plug(host, "--coalesce on", driver);
+    let payload = Vec::from_iter((0..40).flat_map(|segment| [segment; 1000]));
+    let large = Packet { segment: Some(1000), payload, ..Packet::default() };
+    Wire::sender(TAP).with_offloads().send(&large.with_header());
+    backend.wait_until("a part has gone", |stats| stats.sum("rx/frames") == 8);
+    backend.upgrade(host, &lossless("--coalesce on"));
+    for segment in 0..40 {
+        assert_eq!(guest.rx[0].receive().frame()[42..], [segment; 1000]);
+    }
+}
+
+/// Passes on one parcel, with its descriptors, and returns its value.
+fn relay(mut from: &UnixStream, mut to: &UnixStream) -> Vec<u8> {
+    let mut header = [[0; 4]; 2];
+    from.read_exact(header.as_flattened_mut()).unwrap();
+    let [len, descriptors] = header.map(u32::from_le_bytes);
+    let mut value = vec![0; len as usize];
+    from.read_exact(&mut value).unwrap();
+    to.write_all(&[header.as_flattened(), &value].concat()).unwrap();
+    for _ in 0..descriptors.div_ceil(32) {
+        let (mut bytes, mut spaces) = ([0; 32], [[MaybeUninit::uninit(); 256]; 2]);
+        let [incoming, outgoing] = &mut spaces;
+        let (mut incoming, mut outgoing) =
+            (RecvAncillaryBuffer::new(incoming), SendAncillaryBuffer::new(outgoing));
+        let len = recvmsg(
+            from,
+            &mut [IoSliceMut::new(&mut bytes)],
+            &mut incoming,
+            RecvFlags::CMSG_CLOEXEC,
+        )
+        .unwrap()
+        .bytes;
+        let Some(RecvAncillaryMessage::ScmRights(files)) = incoming.drain().next() else {
+            panic!("no descriptors")
+        };
+        let files = Vec::from_iter(files);
+        let borrowed = Vec::from_iter(files.iter().map(AsFd::as_fd));
+        outgoing.push(SendAncillaryMessage::ScmRights(&borrowed));
+        sendmsg(to, &[IoSlice::new(&bytes[..len])], &mut outgoing, SendFlags::empty()).unwrap();
+    }
+    value
+}
+
+/// A relay between the two passes on so many parcels. Then the successor is killed, or hangs.
+fn the_old_backend_carries_on_whatever_step_fails(host: &Host) {
+    let (backend, wire, mut guest) =
+        plug(host, "--queue-pairs 2", Driver { refill_at: 1, rx_buffers: 8, ..Driver::default() });
+    let (listener, mut checker) =
+        (UnixListener::bind(host.path("relay.admin")).unwrap(), Checker::default());
+    let failures = (0..5).map(|steps| (steps, true)).chain([(2, false), (4, false)]);
+    for ((steps, killed), round) in failures.zip(0..) {
+        wire.send_flow(1, 100 * round..100 * (round + 1), 60);
+        let mut command = Backend::command();
+        command
+            .args(["--take-over", "--tap", TAP, "--queue-pairs", "2", "--socket-path"])
+            .arg(host.path("relay"));
+        let successor = Process::spawn(&mut command, host.path("successor.log"));
+        let (new, old) = (
+            listener.accept().unwrap().0,
+            UnixStream::connect(host.path("tap0.sock.admin")).unwrap(),
+        );
+        for step in 0..steps {
+            if step % 2 == 0 {
+                relay(&new, &old)
+            } else {
+                relay(&old, &new)
+            };
+        }
+        if killed {
+            drop((successor, old));
+        }
+        rig::wait_until("it has given up", || {
+            backend.log().matches("carrying on").count() as u64 > round
+        });
+        guest.rx[0].expect(&mut checker, 100);
+        let frame = frame::build(2, round, 60);
+        guest.tx[0].send(&frame);
+        assert_eq!(wire.receive(), frame);
+    }
+    assert!(backend.socket.exists() && backend.stats().get("/control/take_overs") == 0);
+}
+
+fn a_stalled_guest_recovers_under_the_successor(host: &Host) {
+    let (mut backend, wire, mut guest) = plug(host, "--stall-timeout 50ms", without_buffers());
+    wire.send_flow(1, 0..1, 60);
+    backend.wait_until("it stalls", rig::Stats::is_stalled);
+    wire.send_flow(1, 0..100, 60);
+    backend.upgrade(host, "");
+    guest.rx[0].refill();
+    guest.exchange(&wire, 60);
+    assert_eq!(backend.stats().get("/tap/shed"), 100);
+}
+
+fn half_a_message_is_finished_under_the_successor(host: &Host) {
+    let (mut backend, wire, mut guest) = plug(host, "", Driver::default());
+    let message = header(Request::GetQueueNum as u32, 1, 0);
+    guest.front_end.send_bytes(&message[..5], &[]).unwrap();
+    backend.upgrade(host, "");
+    guest.front_end.send_bytes(&message[5..], &[]).unwrap();
+    assert_eq!(guest.front_end.reply(Request::GetQueueNum), 3);
+    guest.reset(Driver::default());
+    guest.exchange(&wire, 60);
+}
+
+fn a_drivers_choices_pass_on(host: &Host) {
+    let driver =
+        Driver { pairs: 3, features: MODERN | GUEST_CSUM | GUEST_TSO4, ..Driver::default() };
+    let (mut backend, _, mut guest) = plug(host, "--queue-pairs 3 --mac 02:00:00:00:00:07", driver);
+    guest.enable(2);
+    let config = guest.front_end.config::<12>(0);
+    backend.upgrade(host, "--queue-pairs 3 --offloads none");
+    assert_eq!((backend.stats().active_pairs(), guest.front_end.config(0)), (2, config));
+    guest.enable(3);
+    assert_eq!(crate::multiqueue::spray(&Wire::sender(TAP).unlimited(), &mut guest, 0), [0, 1, 2]);
+}
+
+fn a_client_without_a_front_end_is_replaced(host: &Host) {
+    let mut backend = Backend::start(host, "--client");
+    backend.upgrade(host, "--client");
+    let front_end = FrontEnd::new(UnixListener::bind(&backend.socket).unwrap().accept().unwrap().0);
+    Guest::over(front_end, Driver::default()).exchange(&Wire::duplex(TAP), 60);
+    drop(backend);
+    assert!(!host.path("tap0.sock.admin").exists() && !host.path("tap0.sock.stats").exists());
+}
+
+fn limits_pass_on_unless_they_are_given(host: &Host) {
+    let mut backend = Backend::start(host, "--rate-to-guest 1mbit");
+    backend.set("--rate-from-guest 5kpps:50");
+    backend.upgrade(host, "--rate-to-guest off");
+    let modes = &backend.stats().0["modes"];
+    assert_eq!(
+        [modes["rate_to_guest"].as_str(), modes["rate_from_guest"].as_str()],
+        [None, Some("5kpps:10ms")]
+    );
+}
+
+fn a_successor_that_does_not_fit_is_refused(host: &Host) {
+    let (_backend, wire, mut guest) = plug(host, "--socket-group 65534", Driver::default());
+    let args = |rest: &str| format!("--take-over --socket-path tap0.sock {rest}");
+    for (rest, words) in [
+        ("--tap tap1", "has tap0 with 1 queue pair(s)"),
+        ("--tap tap0 --queue-pairs 2 --detach", "has tap0 with 1 queue pair(s)"),
+        ("--tap tap0 --cpus 1023", "CPU 1023"),
+    ] {
+        refuses(host, &mut Backend::command(), &args(rest), 1, &[words]);
+    }
+    refuses(
+        host,
+        &mut Backend::command(),
+        "--take-over --socket-path s --tap tap0",
+        1,
+        &["no backend runs"],
+    );
+    host.sh("chmod 666 tap0.sock.admin");
+    refuses(host, &mut as_nobody(host), &args("--tap tap0"), 1, &["own user and root"]);
+    // The first release had no such socket.
+    host.sh("rm tap0.sock.admin");
+    refuses(host, &mut Backend::command(), &args("--tap tap0"), 1, &["too old", "restart it"]);
+    guest.exchange(&wire, 60);
+}
+
+fn detach_returns_when_the_successor_serves(host: &Host) {
+    let (mut backend, wire, mut guest) = plug(host, "", Driver::default());
+    let mut command = backend.successor(host, "--detach");
+    let (code, pid) = run(command.stderr(std::process::Stdio::null()), "");
+    let served = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| {
+        assert_eq!((code, backend.wait().code()), (0, Some(0)));
+        guest.exchange(&wire, 60);
+    }));
+    host.sh(&format!("kill {pid}"));
+    served.unwrap();
+}
