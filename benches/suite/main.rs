@@ -4,13 +4,16 @@
 //! runs that lay side by side.
 
 mod coalesce;
+mod compare;
 mod contestant;
 mod cost;
 mod coupling;
 mod delay;
+mod fleet;
 mod flood;
 mod load;
 mod neighbour;
+mod origin;
 mod overhead;
 mod pktgen;
 mod plot;
@@ -23,14 +26,17 @@ mod tcp;
 mod timing;
 mod upgrade;
 
+use std::num::NonZeroUsize;
 use std::path::PathBuf;
+use std::process::ExitCode;
 use std::time::Instant;
 
 use clap::{Parser, ValueEnum};
 use itertools::Itertools;
-use qemu_guest::Accelerator;
-use rig::{kernel_release, lab};
+use rig::lab;
 
+use compare::Earlier;
+use origin::Origin;
 use results::Results;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum, strum::Display)]
@@ -54,11 +60,13 @@ enum Scenario {
     Rate,
     /// The pause of a take-over
     Upgrade,
+    /// One scrape of 100 backends
+    Fleet,
     /// pktgen into a guest that drops in XDP, for QEMU's tap, vhost-net and the backend
     Coupling,
 }
 
-#[derive(Debug, Parser)]
+#[derive(Parser)]
 #[command(name = "benches/run")]
 struct Options {
     /// What to measure [default: everything]
@@ -68,13 +76,19 @@ struct Options {
     only: Option<String>,
     /// How often each is repeated [default: 3, and more for the short ones]
     #[arg(long, value_name = "N")]
-    repeats: Option<usize>,
+    repeats: Option<NonZeroUsize>,
     /// Another backend for `cost`: a shell command that listens on {socket} and creates {tap}
     #[arg(long, value_name = "COMMAND")]
     peer: Option<String>,
-    /// Record the run with perf, and draw a flame graph of the workers
+    /// Record the run with perf, and draw a flame graph
     #[arg(long)]
     profile: bool,
+    /// Print each change since the run that wrote this results.json
+    #[arg(long, value_name = "OLD.json", value_parser = Earlier::read)]
+    compare: Option<Earlier>,
+    /// Fail if a target is missed
+    #[arg(long)]
+    strict: bool,
     /// Where the results go
     #[arg(long, value_name = "DIRECTORY", default_value = "target/bench")]
     output: PathBuf,
@@ -84,6 +98,9 @@ struct Options {
     /// Run in the lab on this kernel, as qemu/lab takes it
     #[arg(long, value_name = "PATH")]
     kernel: Option<String>,
+    /// The checkout's, as `benches/run` finds it
+    #[arg(long, hide = true, default_value = "unknown")]
+    commit: String,
     /// Passed by `cargo bench`; `cargo test` leaves it out, and nothing is run
     #[arg(long, hide = true)]
     bench: bool,
@@ -93,6 +110,9 @@ struct Options {
     /// In the lab, the scenarios that it was started for
     #[arg(long, hide = true, value_delimiter = ',')]
     planned: Vec<Scenario>,
+    /// In the lab, whether the host has measured anything
+    #[arg(long, hide = true)]
+    host_measured: bool,
     #[command(flatten)]
     coupling: coupling::Options,
 }
@@ -108,6 +128,11 @@ impl Options {
             Scenario::value_variants().iter().filter(|one| asked.is_empty() || asked.contains(one));
         let forced = (self.lab || self.kernel.is_some()) && !lab::is_inside();
         wanted.partition(|scenario| !forced && self.lacking(**scenario).is_empty())
+    }
+
+    /// Whether no other part of the run has had results, or may yet have.
+    fn is_all_here(&self) -> bool {
+        self.split().1.is_empty() && !self.host_measured
     }
 
     fn lacking(&self, scenario: Scenario) -> Vec<rig::KernelFeature> {
@@ -138,7 +163,7 @@ impl Run<'_> {
     }
 
     fn repeats(&self, usual: usize) -> std::ops::Range<usize> {
-        0..self.options.repeats.unwrap_or(usual)
+        0..self.options.repeats.map_or(usual, NonZeroUsize::get)
     }
 
     fn record(&mut self, case: &str, contestant: &str, metrics: &[(&str, f64)]) {
@@ -157,26 +182,47 @@ impl Run<'_> {
     }
 }
 
-/// The line above the tables.
-fn machine() -> String {
-    let (kernel, guests) = (kernel_release(), Accelerator::best());
-    if lab::is_emulated() {
-        format!("Linux {kernel} in the lab. All is emulated, so the figures rank only roughly.\n\n")
-    } else {
-        let place = if lab::is_inside() { " in the lab" } else { "" };
-        format!("Linux {kernel}{place}, with real guests on {guests}.\n\n")
+/// Writes and prints what has been measured, and says what is wrong with it.
+fn report(options: &Options, results: &Results) -> Result<(), String> {
+    let (origin, (targets, missed)) = (Origin::here(&options.commit), targets::table(results));
+    let caveat =
+        if lab::is_emulated() { " All is emulated, so the figures rank only roughly." } else { "" };
+    let changes = options.compare.as_ref().map(|earlier| earlier.changes(results));
+    let report = format!(
+        "Of {origin}.{caveat}\n\n{}{targets}{}",
+        results.tables(),
+        changes.iter().flatten().join("")
+    );
+    print!("{report}");
+    std::fs::write(options.output.join("results.md"), report).unwrap();
+    std::fs::write(options.output.join("results.json"), format!("{:#}\n", results.json(&origin)))
+        .unwrap();
+    plot::cost(results, &options.output.join("cost.svg")).unwrap();
+    plot::delay(results, &options.output.join("delay.svg")).unwrap();
+    match changes {
+        _ if options.strict && missed > 0 => Err(format!("{missed} target(s) missed")),
+        Some(None) if options.is_all_here() => {
+            Err("the earlier run has none of these measurements".into())
+        }
+        _ => Ok(()),
     }
 }
 
-fn main() {
-    let mut options = Options::parse();
+fn main() -> ExitCode {
+    run(Options::parse())
+        .inspect_err(|error| eprintln!("benches/run: {error}"))
+        .map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS)
+}
+
+fn run(mut options: Options) -> Result<(), String> {
     if !options.bench {
-        return;
+        return Ok(());
     }
     let (here, elsewhere) = options.split();
     if options.plan_lab {
         let kernel = options.kernel.as_deref().unwrap_or("7.3");
-        return println!("{kernel}\n{}\n{}", options.output.display(), elsewhere.iter().join(","));
+        println!("{kernel}\n{}\n{}", options.output.display(), elsewhere.iter().join(","));
+        return Ok(());
     }
     if !options.planned.is_empty() {
         options.output = LAB_OUTPUT.into();
@@ -189,7 +235,7 @@ fn main() {
         }
     }
     if here.is_empty() {
-        return;
+        return Ok(());
     }
     assert!(
         std::thread::available_parallelism().is_ok_and(|cpus| cpus.get() >= 2),
@@ -209,17 +255,18 @@ fn main() {
             Scenario::Neighbour => neighbour::measure,
             Scenario::Rate => rate::measure,
             Scenario::Upgrade => upgrade::measure,
+            Scenario::Fleet => fleet::measure,
             Scenario::Coupling => coupling::measure,
         };
         measure(&mut Run { options: &options, results: &mut results, scenario });
     }
 
-    let report = format!("{}{}{}", machine(), results.tables(), targets::table(&results));
-    print!("{report}");
-    std::fs::write(options.output.join("results.md"), report).unwrap();
-    std::fs::write(options.output.join("results.json"), format!("{:#}\n", results.json())).unwrap();
-    plot::cost(&results, &options.output.join("cost.svg")).unwrap();
-    plot::delay(&results, &options.output.join("delay.svg")).unwrap();
+    if results.0.is_empty() {
+        let nothing =
+            format!("--only '{}' matches nothing", options.only.as_deref().unwrap_or("*"));
+        return if options.is_all_here() { Err(nothing) } else { Ok(()) };
+    }
+    let outcome = report(&options, &results);
     if let Some(recording) = recording {
         recording.finish();
     }
@@ -227,4 +274,5 @@ fn main() {
     if options.planned.is_empty() {
         println!("The table, JSON and plots are in {}.", options.output.display());
     }
+    outcome
 }

@@ -1,6 +1,5 @@
 //! Records a run with perf, which falls back to a timer where there are no hardware counters.
 
-use std::collections::BTreeMap;
 use std::fs::File;
 use std::io::{PipeReader, PipeWriter};
 use std::path::{Path, PathBuf};
@@ -8,22 +7,17 @@ use std::process::Command;
 
 use inferno::collapse::Collapse;
 use inferno::collapse::perf::{Folder, Options};
+use itertools::Itertools;
 use rig::{Backend, Process};
+use timeline::perf::{self, Event, GROUP, Probe};
 
 const WORKER: &str = "vut-pair-";
 /// How inferno marks the kernel's functions.
 const KERNEL: &str = "_[k]";
-
-const GROUP: &str = "sdt_vhost_user_tap";
 const PROBES: [&str; 4] = ["rx_batch", "tx_batch", "stop", "wake"];
-
-fn perf_probe(args: &[&str]) -> bool {
-    Command::new("perf")
-        .arg("probe")
-        .args(args)
-        .output()
-        .is_ok_and(|output| output.status.success())
-}
+/// The TAP takes a frame, and a wake has the qdisc run.
+const TRANSMIT: &str = "tun_net_xmit";
+const SOFTIRQ: &str = "net_tx_action";
 
 /// Returns once perf watches all CPUs, which is when it starts its command. It ends with `input`.
 fn start_perf(args: &[&str], input: &PipeReader, log: PathBuf) -> Process {
@@ -37,7 +31,7 @@ fn start_perf(args: &[&str], input: &PipeReader, log: PathBuf) -> Process {
 pub struct Recording {
     perf: Process,
     /// Counts the static probes, where the kernel has uprobes.
-    probes: Option<Process>,
+    probes: Option<(Process, Vec<Probe>)>,
     running: PipeWriter,
     directory: PathBuf,
 }
@@ -51,77 +45,111 @@ impl Recording {
             &input,
             directory.join("record.log"),
         );
-        let program = Backend::command().get_program().to_str().unwrap().to_owned();
-        // An interrupted run leaves its probes behind.
-        perf_probe(&["--del", &format!("{GROUP}:*")]);
-        let added = PROBES
-            .iter()
-            .all(|probe| perf_probe(&["--exec", &program, "--add", &format!("%{GROUP}:{probe}")]));
-        let probes = added.then(|| {
+        let program = PathBuf::from(Backend::command().get_program());
+        let added = PROBES.iter().map(|name| Probe::add(&program, name)).try_collect().ok();
+        let count = || {
             start_perf(
                 &["stat", "--event", &format!("{GROUP}:*")],
                 &input,
                 directory.join("probes.log"),
             )
-        });
-        Self { perf, probes, running, directory: directory.into() }
+        };
+        Self {
+            perf,
+            probes: added.map(|probes| (count(), probes)),
+            running,
+            directory: directory.into(),
+        }
     }
 
-    /// Writes the flame graph, and prints where the workers' time went.
+    /// Writes the flame graph, and prints where the time went.
     pub fn finish(mut self) {
         drop(self.running);
-        for perf in self.probes.iter_mut().chain([&mut self.perf]) {
-            perf.wait();
-        }
-        perf_probe(&["--del", &format!("{GROUP}:*")]);
-        match &self.probes {
-            Some(probes) => probes
-                .log()
-                .lines()
-                .filter(|line| line.contains(GROUP))
-                .for_each(|line| println!("{}", line.trim_end())),
+        self.perf.wait();
+        match &mut self.probes {
+            Some((counter, _)) => {
+                counter.wait();
+                counter
+                    .log()
+                    .lines()
+                    .filter(|line| line.contains(GROUP))
+                    .for_each(|line| println!("{}", line.trim_end()));
+            }
             None => println!("perf cannot add the static probes on this kernel."),
         }
-        let workers: Vec<_> = (0..128).map(|pair| format!("{WORKER}{pair}")).collect();
-        let mut script = Command::new("perf");
-        script
-            .args(["script", "--no-inline", "--comms", &workers.join(","), "--input"])
-            .arg(self.directory.join("perf.data"));
+        let data = self.directory.join("perf.data");
+        let [script, _] =
+            perf::run(&["script", "--no-inline", "--input", data.to_str().unwrap()]).unwrap();
         let (mut options, mut folded) = (Options::default(), Vec::new());
         options.annotate_kernel = true;
-        Folder::from(options).collapse(&script.output().unwrap().stdout[..], &mut folded).unwrap();
+        Folder::from(options).collapse(script.as_bytes(), &mut folded).unwrap();
         let folded = String::from_utf8_lossy(&folded);
-
-        let mut functions = BTreeMap::<&str, f64>::new();
-        for (stack, weight) in folded.lines().filter_map(|line| line.rsplit_once(' ')) {
-            *functions.entry(stack.rsplit(';').next().unwrap()).or_default() +=
-                weight.parse::<f64>().unwrap();
-        }
-        let total: f64 = functions.values().sum();
-        assert!(total > 0.0, "perf has no sample of a worker");
-        let kernel: f64 = functions
-            .iter()
-            .filter(|(name, _)| name.ends_with(KERNEL))
-            .map(|(_, weight)| weight)
-            .sum();
-        println!(
-            "The workers' time: {:.1}% in the kernel, {:.1}% in the backend",
-            100.0 * kernel / total,
-            100.0 - 100.0 * kernel / total
-        );
-        let mut functions = Vec::from_iter(functions);
-        functions.sort_by(|one, other| other.1.total_cmp(&one.1));
-        functions
-            .iter()
-            .take(20)
-            .for_each(|(name, weight)| println!("{:5.1}%  {name}", 100.0 * weight / total));
-
+        // An idle CPU is of interest only while it serves a softirq.
+        let busy = |line: &&str| {
+            !line.starts_with("perf") && (!line.starts_with("swapper") || line.contains("softirq"))
+        };
         let graph = File::create(self.directory.join("flamegraph.svg")).unwrap();
         inferno::flamegraph::from_lines(
-            &mut inferno::flamegraph::Options::default(),
-            folded.lines(),
+            &mut Default::default(),
+            folded.lines().filter(busy),
             graph,
         )
         .unwrap();
+
+        show_workers(&folded);
+        let script = perf::script(&data).unwrap();
+        let samples = perf::events(&script);
+        show_places(&samples, TRANSMIT, "which hands a frame to the TAP");
+        show_places(&samples, SOFTIRQ, "the work of the wakes");
+    }
+}
+
+fn show_workers(folded: &str) {
+    let stacks = folded
+        .lines()
+        .filter(|line| line.starts_with(WORKER))
+        .filter_map(|line| line.rsplit_once(' '));
+    let weights = stacks
+        .map(|(stack, weight)| (stack.rsplit(';').next().unwrap(), weight.parse::<f64>().unwrap()));
+    let functions = weights.into_grouping_map().sum();
+    let total: f64 = functions.values().sum();
+    if functions.is_empty() {
+        return println!("No worker of the backend ran.");
+    }
+    let kernel: f64 = functions
+        .iter()
+        .filter(|(name, _)| name.ends_with(KERNEL))
+        .map(|(_, weight)| 100.0 * weight / total)
+        .sum();
+    println!(
+        "The workers' time: {kernel:.1}% in the kernel, {:.1}% in the backend",
+        100.0 - kernel
+    );
+    for (name, weight) in functions.iter().sorted_by(|one, other| other.1.total_cmp(one.1)).take(20)
+    {
+        println!("{:5.1}%  {name}", 100.0 * weight / total);
+    }
+}
+
+/// Says in which thread `function` ran, and whose CPU that was: the last thread's to work there.
+fn show_places(samples: &[Event<'_>], function: &str, meaning: &str) {
+    let mut owners = std::collections::HashMap::new();
+    let places = samples.iter().filter_map(|sample| {
+        let borrows = sample.thread.starts_with("ksoftirqd") || sample.pid == 0;
+        if !borrows {
+            owners.insert(sample.cpu, sample.thread);
+        }
+        let owner = owners.get(&sample.cpu).copied().unwrap_or("nobody");
+        sample.stack.contains(&function).then_some((sample.thread, sample.cpu, owner))
+    });
+    let places = places.counts();
+    let total: usize = places.values().sum();
+    println!("{total} samples under {function}, {meaning}");
+    for ((thread, cpu, owner), count) in
+        places.into_iter().sorted_by_key(|(_, count)| std::cmp::Reverse(*count)).take(6)
+    {
+        let whose =
+            if thread == owner { String::new() } else { format!(", where {owner} ran last") };
+        println!("{:5.1}%  {thread} on CPU {cpu}{whose}", 100.0 * count as f64 / total as f64);
     }
 }

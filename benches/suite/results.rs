@@ -2,9 +2,13 @@
 
 use itertools::Itertools;
 use qemu_guest::Accelerator;
+use serde::Deserialize;
 use serde_json::{Value, json};
 
+use crate::origin::{Origin, sender};
+
 /// The samples of one measurement. None means that it is not available on this machine.
+#[derive(Clone, Deserialize)]
 pub struct Row {
     pub scenario: String,
     pub case: String,
@@ -118,12 +122,19 @@ impl Results {
         text
     }
 
-    pub fn json(&self) -> Value {
+    pub fn json(&self, origin: &Origin) -> Value {
         let row = |row: &Row| {
-            json!({
+            let mut json = json!({
                 "scenario": row.scenario, "case": row.case, "contestant": row.contestant, "metric": row.metric,
                 "median": median(&row.samples), "samples": row.samples, "emulated": is_emulated(&row.scenario),
-            })
+                "sender": sender(&row.scenario, &row.case),
+            });
+            json!(origin)
+                .as_object()
+                .into_iter()
+                .flatten()
+                .for_each(|(key, value)| json[key] = value.clone());
+            json
         };
         self.0.iter().map(row).collect()
     }

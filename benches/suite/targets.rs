@@ -2,7 +2,7 @@
 
 use crate::results::{Results, markdown, median, summary};
 use crate::timing::{BARE, TIME};
-use crate::{coalesce, cost, delay, flood, neighbour, overhead, rate, tcp, upgrade};
+use crate::{coalesce, cost, delay, fleet, flood, neighbour, overhead, rate, tcp, upgrade};
 
 #[derive(Clone, Copy)]
 enum Bound {
@@ -15,6 +15,7 @@ use Bound::*;
 struct Table<'a> {
     results: &'a Results,
     lines: Vec<Vec<String>>,
+    missed: usize,
 }
 
 impl Table<'_> {
@@ -24,6 +25,7 @@ impl Table<'_> {
             AtLeast(least) => (format!("{least} or more"), median(samples) >= least),
         };
         if !samples.is_empty() {
+            self.missed += usize::from(!met);
             self.lines.push(vec![
                 label,
                 summary(samples),
@@ -54,9 +56,11 @@ impl Table<'_> {
     }
 }
 
-pub fn table(results: &Results) -> String {
+/// The table, and how many of its targets were missed.
+pub fn table(results: &Results) -> (String, usize) {
     let mut table = Table {
         results,
+        missed: 0,
         lines: vec![["measure", "measured", "target", ""].map(String::from).to_vec()],
     };
     for (case, baseline, most) in [
@@ -133,5 +137,11 @@ pub fn table(results: &Results) -> String {
     for (case, _) in upgrade::CASES {
         table.value(["upgrade", case, upgrade::PAUSE], "take-over", AtMost(10.0));
     }
-    if table.lines.len() > 1 { markdown("targets", &table.lines) } else { String::new() }
+    for state in fleet::STATES {
+        table.value(["fleet", fleet::CASE, fleet::TIME], state, AtMost(1000.0));
+    }
+    (
+        if table.lines.len() > 1 { markdown("targets", &table.lines) } else { String::new() },
+        table.missed,
+    )
 }

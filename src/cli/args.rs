@@ -57,7 +57,7 @@ pub struct Cli {
 
 #[derive(Debug, Subcommand)]
 pub enum Command {
-    /// Show the counters of a running backend, with those of its TAP and qdisc
+    /// Show the counters of running backends, with those of their TAPs and qdiscs
     Stats(StatsArgs),
     /// Change the limits on the rates of a running backend
     Set(SetArgs),
@@ -80,22 +80,22 @@ pub enum Artefact {
 }
 
 #[derive(Debug, Args)]
-#[command(group(ArgGroup::new("backend").required(true)), group(ArgGroup::new("format")))]
+#[command(group(ArgGroup::new("backend").required(true).multiple(true)))]
 pub struct StatsArgs {
-    /// The backend's vhost-user socket
-    #[arg(long, value_name = "PATH", group = "backend")]
-    pub socket_path: Option<PathBuf>,
-    /// The backend's --stats-socket, if it was given one
-    #[arg(long, value_name = "PATH", group = "backend")]
-    pub stats_socket: Option<PathBuf>,
-    /// Print JSON
-    #[arg(long, group = "format")]
+    /// A backend's vhost-user socket, or a directory of them; may be repeated
+    #[arg(long, value_name = "PATH", group = "backend", num_args = 1..)]
+    pub socket_path: Vec<PathBuf>,
+    /// A backend's --stats-socket, if it was given one; may be repeated
+    #[arg(long, value_name = "PATH", group = "backend", num_args = 1..)]
+    pub stats_socket: Vec<PathBuf>,
+    /// Print JSON; with --watch or several backends, one object a line
+    #[arg(long)]
     pub json: bool,
     /// Print Prometheus metrics
-    #[arg(long, group = "format")]
+    #[arg(long, conflicts_with_all = ["json", "watch"])]
     pub prometheus: bool,
-    /// Print rates every second, until interrupted
-    #[arg(long, group = "format")]
+    /// Print every second, until interrupted; the table then has rates
+    #[arg(long)]
     pub watch: bool,
 }
 

@@ -4,11 +4,13 @@ use std::io::{self, Write};
 use std::process::ExitCode;
 
 use super::args::CheckArgs;
-use crate::tap::diagnosis::{self, Severity};
+use super::{fleet, printable};
+use crate::tap::diagnosis::{self, Finding, Severity};
 
 /// Fails only where backpressure cannot work.
 pub fn show(args: &CheckArgs) -> io::Result<ExitCode> {
-    let findings = diagnosis::of_name(&args.tap)?;
+    let findings =
+        diagnosis::of_name(&args.tap, |socket| fleet::fetch(socket, fleet::PATIENCE / 5))?;
     let works = findings.iter().all(|finding| finding.severity != Severity::Problem);
     let mut text = String::new();
     if args.json {
@@ -17,15 +19,17 @@ pub fn show(args: &CheckArgs) -> io::Result<ExitCode> {
             serde_json::json!({ "tap": args.tap, "works": works, "findings": findings })
         );
     } else {
-        for finding in &findings {
-            text +=
-                &format!("{}: {}\n    fix: {}\n", finding.severity, finding.message, finding.fix);
+        for Finding { severity, message, fix, .. } in &findings {
+            text += &format!("{severity}: {}\n    fix: {}\n", printable(message), printable(fix));
         }
-        text += &format!(
-            "{}: backpressure {}\n",
-            args.tap,
-            if works { "works" } else { "cannot work" }
-        );
+        let verdict = match works {
+            true if findings.iter().any(|finding| finding.blocks_traffic) => {
+                "works, but frames do not reach a guest"
+            }
+            true => "works",
+            false => "cannot work",
+        };
+        text += &format!("{}: backpressure {verdict}\n", args.tap);
     }
     match io::stdout().write_all(text.as_bytes()) {
         // A reader that has seen enough does not change the verdict.

@@ -3,6 +3,7 @@
 mod args;
 mod check;
 mod detach;
+mod fleet;
 mod offloads;
 mod rates;
 mod stats;

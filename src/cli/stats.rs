@@ -1,64 +1,100 @@
 //! The `stats` command.
 
 use std::error::Error;
-use std::io::{self, IsTerminal, Read, Write};
-use std::os::unix::net::UnixStream;
-use std::path::Path;
+use std::fmt::{self, Write as _};
+use std::io::{self, IsTerminal, Write};
 use std::time::Duration;
 
+use serde::Serialize;
+
 use super::args::StatsArgs;
-use crate::daemon::stats_path;
+use super::fleet::Reports;
+use super::printable;
 use crate::stats::Report;
 use crate::stats::prometheus::Metrics;
 use crate::stats::table::Table;
 
-const PATIENCE: Duration = Duration::from_secs(15);
 const WATCH_INTERVAL: Duration = Duration::from_secs(1);
 const CLEAR_SCREEN: &str = "\x1b[H\x1b[2J";
 
-pub fn show(args: &StatsArgs) -> Result<(), Box<dyn Error>> {
-    let path = args
-        .stats_socket
-        .clone()
-        .or(args.socket_path.as_deref().map(stats_path))
-        .unwrap_or_default();
-    let mut report = fetch(&path)?;
-    let mut out = io::stdout();
-    if args.json {
-        writeln!(out, "{}", serde_json::to_string_pretty(&report)?)?;
-    } else if args.prometheus {
-        write!(out, "{}", Metrics(&report))?;
-    } else if args.watch {
-        let separator = if out.is_terminal() { CLEAR_SCREEN } else { "\n" };
-        loop {
-            std::thread::sleep(WATCH_INTERVAL);
-            let earlier = std::mem::replace(&mut report, fetch(&path)?);
-            // After a restart of the backend there is nothing to compare with.
-            let earlier =
-                Some(&earlier).filter(|earlier| earlier.uptime_seconds < report.uptime_seconds);
-            write!(out, "{separator}{}", Table { report: &report, earlier })?;
-        }
-    } else {
-        write!(out, "{}", Table { report: &report, earlier: None })?;
-    }
-    Ok(())
+/// One line of JSON.
+#[derive(Serialize)]
+struct Line<'a> {
+    socket: &'a str,
+    up: bool,
+    #[serde(flatten)]
+    report: Option<&'a Report>,
 }
 
-fn fetch(path: &Path) -> Result<Report, String> {
-    let shown = path.display();
-    let mut socket = UnixStream::connect(path).map_err(|error| match error.kind() {
-        io::ErrorKind::PermissionDenied => {
-            format!("no permission for {shown}; run as the backend's user or in its --socket-group")
+pub fn show(args: &StatsArgs) -> Result<(), Box<dyn Error>> {
+    let (mut out, mut earlier, fleet) = (io::stdout(), None, args.is_fleet());
+    loop {
+        let reports = args.reports()?;
+        for error in reports.values().filter_map(|report| report.as_ref().err()) {
+            if !fleet {
+                return Err(error.as_str().into());
+            }
+            log::warn!("{error}");
         }
-        _ => format!(
-            "no backend answers on {shown}: {error}; pass the --socket-path of one that runs"
-        ),
-    })?;
-    let mut json = Vec::new();
-    socket.set_read_timeout(Some(PATIENCE)).and_then(|()| socket.read_to_end(&mut json)).map_err(
-        |error| format!("the backend on {shown} does not answer: {error}; is it stopped?"),
-    )?;
-    serde_json::from_slice(&json).map_err(|error| {
-        format!("{shown} sent no statistics ({error}); is it a backend's statistics socket?")
-    })
+        if args.prometheus {
+            write!(out, "{}", metrics(&reports, fleet)?)?;
+        } else if args.json {
+            write!(out, "{}", json(&reports, fleet || args.watch)?)?;
+        } else if let Some(earlier) = &earlier {
+            let separator = if out.is_terminal() { CLEAR_SCREEN } else { "\n" };
+            write!(out, "{separator}{}", tables(&reports, earlier, fleet)?)?;
+        } else if !args.watch {
+            write!(out, "{}", tables(&reports, &Reports::new(), fleet)?)?;
+        }
+        if !args.watch {
+            return Ok(());
+        }
+        earlier = Some(reports);
+        std::thread::sleep(WATCH_INTERVAL);
+    }
+}
+
+fn metrics(reports: &Reports, fleet: bool) -> Result<Metrics, fmt::Error> {
+    let mut metrics = Metrics::default();
+    for (socket, report) in reports {
+        metrics.add_up(socket, report.is_ok())?;
+        report.iter().try_for_each(|report| metrics.add(report, fleet.then_some(socket)))?;
+    }
+    Ok(metrics)
+}
+
+fn json(reports: &Reports, in_lines: bool) -> serde_json::Result<String> {
+    let texts = reports.iter().map(|(socket, report)| {
+        let line = Line { socket, up: report.is_ok(), report: report.as_ref().ok() };
+        Ok(if in_lines {
+            serde_json::to_string(&line)?
+        } else {
+            serde_json::to_string_pretty(&line)?
+        } + "\n")
+    });
+    texts.collect()
+}
+
+fn tables(reports: &Reports, earlier: &Reports, fleet: bool) -> Result<String, fmt::Error> {
+    let mut text = String::new();
+    for (socket, report) in reports {
+        if fleet {
+            let gap = if text.is_empty() { "" } else { "\n" };
+            writeln!(
+                text,
+                "{gap}socket     {}{}",
+                printable(socket),
+                if report.is_ok() { "" } else { ": down" }
+            )?;
+        }
+        let Ok(report) = report else { continue };
+        // After a restart of the backend there is nothing to compare with.
+        let earlier = earlier.get(socket).and_then(|earlier| earlier.as_ref().ok());
+        let earlier = earlier.filter(|earlier| earlier.uptime_seconds < report.uptime_seconds);
+        Table { report, earlier }
+            .to_string()
+            .lines()
+            .try_for_each(|line| writeln!(text, "{}", printable(line)))?;
+    }
+    Ok(text)
 }

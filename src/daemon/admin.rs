@@ -126,3 +126,44 @@ pub fn set_limits(socket_path: &Path, changes: LimitChanges) -> Result<(), Error
     let socket = ask(socket_path, &Request::Set(changes))?;
     parcel::receive::<Answer<()>>(&socket).map_err(Error::Admin)?.map_err(Error::Refused)
 }
+
+#[cfg(test)]
+mod tests {
+    use ciborium::Value;
+
+    use super::*;
+
+    /// Whether `new` has all that `old` has. It may have more fields.
+    fn keeps(new: &Value, old: &Value) -> bool {
+        match (new, old) {
+            (Value::Map(new), Value::Map(old)) => old
+                .iter()
+                .all(|(key, old)| new.iter().any(|(other, new)| other == key && keeps(new, old))),
+            (Value::Array(new), Value::Array(old)) => {
+                new.len() == old.len() && new.iter().zip(old).all(|(new, old)| keeps(new, old))
+            }
+            _ => new == old,
+        }
+    }
+
+    /// A sample is an array of the five values of a real take-over.
+    #[test]
+    fn the_state_of_each_version_is_read_whole() {
+        for version in 1..=VERSION {
+            let path =
+                format!("{}/tests/samples/take-over-{version}.cbor", env!("CARGO_MANIFEST_DIR"));
+            let bytes = std::fs::read(path).unwrap();
+            let read: (Request, Answer<Setup>, Step, Remainder, Step) =
+                ciborium::from_reader(&bytes[..]).unwrap();
+            assert!(keeps(
+                &Value::serialized(&read).unwrap(),
+                &ciborium::from_reader(&bytes[..]).unwrap()
+            ));
+            let (_, Ok(setup), Step::Ready, remainder, Step::Loaded) = read else {
+                panic!("{read:?}")
+            };
+            assert!(setup.version == version && setup.connection.is_some());
+            assert!(!remainder.pairs[0].frames.is_empty());
+        }
+    }
+}

@@ -219,6 +219,7 @@ impl Control {
             [&self.device.limits.to_guest, &self.device.limits.from_guest]
                 .map(|bucket| bucket.as_ref().map(|bucket| bucket.rate.to_string()));
         let report = Report {
+            version: env!("CARGO_PKG_VERSION").into(),
             uptime_seconds: self.uptime().as_secs_f64(),
             modes: Modes { rate_to_guest, rate_from_guest, ..self.modes.clone() },
             front_end: self.connection.as_ref().map(Connection::summary),

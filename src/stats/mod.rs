@@ -9,5 +9,7 @@ mod throttle;
 
 pub use counters::{Counter, DropReason, PairStats, QueueStats, RxStats};
 pub use journal::Journal;
-pub use report::{ControlStats, DeviceStats, FrontEnd, Modes, QdiscStats, Report, TapStats};
+pub use report::{
+    ControlStats, DeviceStats, FrontEnd, LinkStats, Modes, QdiscStats, Report, TapStats,
+};
 pub use throttle::Throttle;

@@ -1,8 +1,8 @@
-//! A report in Prometheus's text format. The metric names must stay.
+//! Reports in Prometheus's text format. The metric names must stay.
 
-use std::fmt::{self, Display, Formatter};
+use std::fmt::{self, Display, Formatter, Write};
 
-use super::{Counter, QueueStats, Report, RxStats};
+use super::{Counter, DeviceStats, QueueStats, Report, RxStats};
 
 /// A metric's name, its help text, and where its value is.
 type Metric<T> = (&'static str, &'static str, fn(&T) -> &Counter);
@@ -28,26 +28,64 @@ const RX: [Metric<RxStats>; 7] = [
     ("direct_frames_total", "Frames read straight into the guest.", |rx| &rx.direct_frames),
 ];
 
-/// Displays a report as metrics.
-pub struct Metrics<'a>(pub &'a Report);
-
-struct Writer<'a, 'f> {
-    out: &'a mut Formatter<'f>,
-    tap: &'a str,
-    name: &'static str,
+/// The metrics of any number of backends. The format wants the samples of each metric together.
+#[derive(Default)]
+pub struct Metrics {
+    families: Vec<Family>,
+    /// The metric being written, and the labels of the backend being added.
+    current: usize,
+    identity: Vec<String>,
 }
 
-impl Writer<'_, '_> {
-    /// Starts a metric, whose type follows from its name.
-    fn metric(&mut self, name: &'static str, help: &str) -> fmt::Result {
-        let kind = match name {
-            "batch_frames" => "histogram",
-            _ if name.ends_with("_total") => "counter",
-            _ => "gauge",
-        };
-        self.name = name;
-        writeln!(self.out, "# HELP vhost_user_tap_{name} {help}")?;
-        writeln!(self.out, "# TYPE vhost_user_tap_{name} {kind}")
+struct Family {
+    name: &'static str,
+    help: &'static str,
+    samples: String,
+}
+
+fn label(name: &str, text: &str) -> String {
+    format!("{name}=\"{}\"", text.replace('\\', r"\\").replace('"', "\\\"").replace('\n', r"\n"))
+}
+
+impl Display for Metrics {
+    fn fmt(&self, out: &mut Formatter<'_>) -> fmt::Result {
+        for Family { name, help, samples } in &self.families {
+            let kind = match *name {
+                "batch_frames" => "histogram",
+                _ if name.ends_with("_total") => "counter",
+                _ => "gauge",
+            };
+            writeln!(out, "# HELP vhost_user_tap_{name} {help}")?;
+            write!(out, "# TYPE vhost_user_tap_{name} {kind}\n{samples}")?;
+        }
+        Ok(())
+    }
+}
+
+impl Metrics {
+    /// Says whether the backend on `socket` has answered.
+    pub fn add_up(&mut self, socket: &str, up: bool) -> fmt::Result {
+        self.identity = vec![label("socket", socket)];
+        self.metric("up", "Whether the backend answered.");
+        self.sample("", &[], u8::from(up))
+    }
+
+    /// In a fleet the `socket` tells backends apart, since each namespace may have a `tap0`.
+    pub fn add(&mut self, report: &Report, socket: Option<&str>) -> fmt::Result {
+        self.identity = vec![label("tap", &report.tap.name)];
+        self.identity.extend(socket.map(|socket| label("socket", socket)));
+        self.backend(report)?;
+        report.tap.device.iter().try_for_each(|device| self.device(device))?;
+        self.queues(report)?;
+        self.intake(report)
+    }
+
+    fn metric(&mut self, name: &'static str, help: &'static str) {
+        self.current =
+            self.families.iter().position(|family| family.name == name).unwrap_or_else(|| {
+                self.families.push(Family { name, help, samples: String::new() });
+                self.families.len() - 1
+            });
     }
 
     fn sample(
@@ -56,42 +94,26 @@ impl Writer<'_, '_> {
         labels: &[(&str, &dyn Display)],
         value: impl Display,
     ) -> fmt::Result {
-        write!(self.out, "vhost_user_tap_{}{suffix}{{tap=\"{}\"", self.name, escape(self.tap))?;
-        for (label, text) in labels {
-            write!(self.out, ",{label}=\"{}\"", escape(&text.to_string()))?;
-        }
-        writeln!(self.out, "}} {value}")
+        let own = labels.iter().map(|(name, text)| label(name, &text.to_string()));
+        let labels = Vec::from_iter(self.identity.iter().cloned().chain(own)).join(",");
+        let Family { name, samples, .. } = &mut self.families[self.current];
+        writeln!(samples, "vhost_user_tap_{name}{suffix}{{{labels}}} {value}")
     }
-}
 
-fn escape(text: &str) -> String {
-    text.replace('\\', r"\\").replace('"', "\\\"").replace('\n', r"\n")
-}
-
-impl Display for Metrics<'_> {
-    fn fmt(&self, out: &mut Formatter<'_>) -> fmt::Result {
-        let mut writer = Writer { out, tap: &self.0.tap.name, name: "" };
-        self.backend(&mut writer)?;
-        self.device(&mut writer)?;
-        self.queues(&mut writer)?;
-        self.intake(&mut writer)
-    }
-}
-
-impl Metrics<'_> {
-    fn backend(&self, out: &mut Writer<'_, '_>) -> fmt::Result {
-        let Report { modes, front_end, control, tap, .. } = self.0;
-        out.metric("info", "The modes in effect.")?;
-        let labels: [(&str, &dyn Display); 4] = [
+    fn backend(&mut self, report: &Report) -> fmt::Result {
+        let Report { version, modes, front_end, control, tap, .. } = report;
+        self.metric("info", "The version, and the modes in effect.");
+        let labels: [(&str, &dyn Display); 5] = [
+            ("version", version),
             ("aqm", &modes.aqm),
             ("rx_limit", &modes.rx_limit),
             ("io", &modes.io),
             ("qdisc", &tap.device.as_ref().map_or("", |device| &device.qdisc.kind)),
         ];
-        out.sample("", &labels, 1)?;
-        out.metric("feature", "The negotiated virtio features.")?;
+        self.sample("", &labels, 1)?;
+        self.metric("feature", "The negotiated virtio features.");
         for feature in front_end.iter().flat_map(|front_end| &front_end.features) {
-            out.sample("", &[("name", feature)], 1)?;
+            self.sample("", &[("name", feature)], 1)?;
         }
         for (name, help, value) in [
             ("backpressure", "Whether IFF_BACKPRESSURE is set.", modes.backpressure.into()),
@@ -115,14 +137,13 @@ impl Metrics<'_> {
             ("take_overs_total", "Times one backend replaced another.", control.take_overs),
             ("log_lines_lost_total", "Log lines that were lost.", control.log_lines_lost),
         ] {
-            out.metric(name, help)?;
-            out.sample("", &[], value)?;
+            self.metric(name, help);
+            self.sample("", &[], value)?;
         }
         Ok(())
     }
 
-    fn device(&self, out: &mut Writer<'_, '_>) -> fmt::Result {
-        let Some(tap) = &self.0.tap.device else { return Ok(()) };
+    fn device(&mut self, tap: &DeviceStats) -> fmt::Result {
         for (name, help, value) in [
             ("device_ring_frames", "The TAP's txqueuelen.", tap.txqueuelen.into()),
             ("device_tx_frames_total", "Frames read from the TAP.", tap.tx_packets),
@@ -141,66 +162,100 @@ impl Metrics<'_> {
             ("qdisc_backlog_frames", "Frames waiting in the qdisc.", tap.qdisc.backlog_frames),
             ("qdisc_backlog_bytes", "Bytes waiting in the qdisc.", tap.qdisc.backlog_bytes),
             ("qdisc_dropped_total", "Frames that the qdisc dropped.", tap.qdisc.drops),
+            ("qdisc_requeued_total", "Frames that the qdisc took back.", tap.qdisc.requeues),
+            (
+                "device_tx_dropped_earlier",
+                "Those dropped before this backend started.",
+                tap.tx_dropped_earlier,
+            ),
+            (
+                "device_rx_dropped_earlier",
+                "Those dropped before this backend started.",
+                tap.rx_dropped_earlier,
+            ),
         ] {
-            out.metric(name, help)?;
-            out.sample("", &[], value)?;
+            self.metric(name, help);
+            self.sample("", &[], value)?;
+        }
+        let link = tap.link.as_ref();
+        let forwarding = link.and_then(|link| Some(link.port_state.as_ref()? == "forwarding"));
+        for (name, help, value) in [
+            ("qdisc_overflows_total", "Frames that fq_codel had no room for.", tap.qdisc.overflows),
+            ("qdisc_marked_total", "Frames that fq_codel marked.", tap.qdisc.marks),
+            ("link_up", "Whether the TAP is up.", link.map(|link| link.up.into())),
+            (
+                "link_carrier",
+                "Whether the TAP has a carrier.",
+                link.map(|link| link.carrier.into()),
+            ),
+            ("link_mtu_bytes", "The TAP's MTU.", link.map(|link| link.mtu.into())),
+            (
+                "link_forwarding",
+                "Whether the TAP's bridge port forwards.",
+                forwarding.map(u64::from),
+            ),
+        ] {
+            if let Some(value) = value {
+                self.metric(name, help);
+                self.sample("", &[], value)?;
+            }
         }
         Ok(())
     }
 
-    fn queues(&self, out: &mut Writer<'_, '_>) -> fmt::Result {
+    fn queues(&mut self, report: &Report) -> fmt::Result {
         let queues = || {
-            let pairs = self.0.pairs.iter().enumerate();
+            let pairs = report.pairs.iter().enumerate();
             pairs.flat_map(|(pair, stats)| {
                 stats.queues().map(|(direction, queue)| (pair, direction, queue))
             })
         };
         for (name, help, counter) in QUEUE {
-            out.metric(name, help)?;
+            self.metric(name, help);
             for (pair, direction, queue) in queues() {
-                out.sample(
+                self.sample(
                     "",
                     &[("pair", &pair), ("direction", &direction)],
                     counter(queue).get(),
                 )?;
             }
         }
-        out.metric("dropped_frames_total", "Frames that the backend dropped.")?;
+        self.metric("dropped_frames_total", "Frames that the backend dropped.");
         for (pair, direction, queue) in queues() {
             for (reason, count) in &queue.drops {
-                out.sample(
+                self.sample(
                     "",
                     &[("pair", &pair), ("direction", &direction), ("reason", reason)],
                     count.get(),
                 )?;
             }
         }
-        out.metric("batch_frames", "Frames per batch.")?;
+        self.metric("batch_frames", "Frames per batch.");
         for (pair, direction, queue) in queues() {
             let [pair, direction]: [(&str, &dyn Display); 2] =
                 [("pair", &pair), ("direction", &direction)];
             let mut batches = 0;
             for (bucket, count) in queue.batch_sizes.iter().enumerate() {
                 batches += count.get();
-                out.sample("_bucket", &[pair, direction, ("le", &(1 << bucket))], batches)?;
+                self.sample("_bucket", &[pair, direction, ("le", &(1 << bucket))], batches)?;
             }
-            out.sample("_bucket", &[pair, direction, ("le", &"+Inf")], batches)?;
-            out.sample("_sum", &[pair, direction], queue.batched())?;
-            out.sample("_count", &[pair, direction], batches)?;
+            self.sample("_bucket", &[pair, direction, ("le", &"+Inf")], batches)?;
+            self.sample("_sum", &[pair, direction], queue.batched())?;
+            self.sample("_count", &[pair, direction], batches)?;
         }
         Ok(())
     }
 
-    fn intake(&self, out: &mut Writer<'_, '_>) -> fmt::Result {
+    fn intake(&mut self, report: &Report) -> fmt::Result {
         for (name, help, counter) in RX {
-            out.metric(name, help)?;
-            for (pair, stats) in self.0.pairs.iter().enumerate() {
-                out.sample("", &[("pair", &pair)], counter(&stats.rx).get())?;
+            self.metric(name, help);
+            for (pair, stats) in report.pairs.iter().enumerate() {
+                self.sample("", &[("pair", &pair)], counter(&stats.rx).get())?;
             }
         }
-        out.metric("stopped_seconds_total", "Time for which intake from the TAP was stopped.")?;
-        for (pair, stats) in self.0.pairs.iter().enumerate() {
-            out.sample("", &[("pair", &pair)], stats.rx.stopped_ns.get() as f64 / 1e9)?;
+        self.metric("stopped_seconds_total", "Time for which intake from the TAP was stopped.");
+        for (pair, stats) in report.pairs.iter().enumerate() {
+            self.sample("", &[("pair", &pair)], stats.rx.stopped_ns.get() as f64 / 1e9)?;
         }
         Ok(())
     }

@@ -7,6 +7,8 @@ use super::PairStats;
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Report {
+    #[serde(default = "first_version")]
+    pub version: String,
     pub uptime_seconds: f64,
     pub modes: Modes,
     /// The connected front end, if any.
@@ -14,6 +16,11 @@ pub struct Report {
     pub control: ControlStats,
     pub tap: TapStats,
     pub pairs: Vec<PairStats>,
+}
+
+/// The only one that does not say.
+fn first_version() -> String {
+    "0.1.0".into()
 }
 
 /// The modes in effect, with every `auto` resolved.
@@ -67,7 +74,23 @@ pub struct DeviceStats {
     pub rx_dropped: u64,
     /// The part of `tx_dropped` that fell while the backend had the kernel discard frames.
     pub shed: u64,
+    /// The parts of `tx_dropped` and `rx_dropped` that are older than this backend.
+    #[serde(default)]
+    pub tx_dropped_earlier: u64,
+    #[serde(default)]
+    pub rx_dropped_earlier: u64,
     pub qdisc: QdiscStats,
+    pub link: Option<LinkStats>,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct LinkStats {
+    pub up: bool,
+    pub carrier: bool,
+    pub mtu: u32,
+    /// The bridge or other device that it is a port of, and on a bridge the port's state.
+    pub bridge: Option<String>,
+    pub port_state: Option<String>,
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -96,4 +119,9 @@ pub struct QdiscStats {
     pub backlog_frames: u64,
     pub backlog_bytes: u64,
     pub drops: u64,
+    /// The part of `drops` that fq_codel had no room for, and the frames that it marked.
+    pub overflows: Option<u64>,
+    pub marks: Option<u64>,
+    #[serde(default)]
+    pub requeues: u64,
 }

@@ -130,21 +130,45 @@ impl Table<'_> {
             let now = counter(device);
             self.amount(self.growth(|report| report.tap.device.as_ref().map_or(now, counter)))
         };
-        let QdiscStats { kind, backlog_frames, backlog_bytes, .. } = &device.qdisc;
-        writeln!(
+        if let Some(link) = &device.link {
+            let state = if link.up { "up" } else { "down" };
+            let carrier = if link.carrier { "carrier" } else { "no carrier" };
+            write!(out, "link       {state}, {carrier}, mtu {}", link.mtu)?;
+            link.bridge.iter().try_for_each(|bridge| write!(out, ", on {bridge}"))?;
+            link.port_state.iter().try_for_each(|state| write!(out, " ({state})"))?;
+            writeln!(out)?;
+        }
+        let QdiscStats { kind, backlog_frames, backlog_bytes, marks, .. } = &device.qdisc;
+        write!(
             out,
             "qdisc      {kind}: backlog {backlog_frames} frames ({backlog_bytes} bytes), dropped {}",
             amount(|device| device.qdisc.drops),
         )?;
+        if marks.is_some() {
+            let overflows = amount(|device| device.qdisc.overflows.unwrap_or(0));
+            write!(
+                out,
+                " ({overflows} when full), marked {}",
+                amount(|device| device.qdisc.marks.unwrap_or(0))
+            )?;
+        }
+        writeln!(out, ", requeued {}", amount(|device| device.qdisc.requeues))?;
         writeln!(
             out,
             "tap        {}: ring of {}, dropped {} towards the guest ({} shed), {} from it",
             self.report.tap.name,
             device.txqueuelen,
-            amount(|device| device.tx_dropped),
+            amount(|device| device.tx_dropped.saturating_sub(device.tx_dropped_earlier)),
             amount(|device| device.shed),
-            amount(|device| device.rx_dropped),
-        )
+            amount(|device| device.rx_dropped.saturating_sub(device.rx_dropped_earlier)),
+        )?;
+        match (device.tx_dropped_earlier, device.rx_dropped_earlier, self.earlier) {
+            (0, 0, _) | (.., Some(_)) => Ok(()),
+            (towards, from, None) => writeln!(
+                out,
+                "earlier    dropped {towards} towards a guest and {from} from it, before this backend started"
+            ),
+        }
     }
 
     fn drops(&self, out: &mut Formatter<'_>, pair: usize, side: usize) -> fmt::Result {

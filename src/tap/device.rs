@@ -9,17 +9,16 @@ use std::sync::Arc;
 
 use libc::sock_filter;
 use netlink_packet_route::tc::TcHandle;
-
 use serde::{Deserialize, Serialize};
 
 use super::diagnosis::{self, Finding};
 use super::monitor::{LinkState, Monitor};
-use super::netlink::{Kind, Link, Netlink};
+use super::netlink::{Kind, Link, Netlink, Qdisc};
 use super::open::{self, Backpressure, Opened, Source};
 use super::{Error, HEADER_LEN, Offloads, Queueing, Shedding, filter, ioctl};
 use crate::inherited::Inherited;
 use crate::parcel::{FileRef, Files};
-use crate::stats::{DeviceStats, TapStats};
+use crate::stats::{DeviceStats, LinkStats, TapStats};
 
 /// The most flows that the kernel thins. Each costs every frame a few comparisons.
 const MAX_FLOODS: usize = 16;
@@ -40,6 +39,14 @@ pub struct Tap {
     /// What the kernel discards, by pair.
     shedding: BTreeMap<usize, Shedding>,
     shed: Shed,
+    earlier_drops: EarlierDrops,
+}
+
+/// The device's counts when the backend started, or the first of its predecessors.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+struct EarlierDrops {
+    tx: u64,
+    rx: u64,
 }
 
 /// The frames that the filter has discarded.
@@ -64,6 +71,7 @@ pub struct SavedTap {
     attached: Vec<usize>,
     supported: u32,
     shed: Shed,
+    earlier_drops: EarlierDrops,
 }
 
 impl Tap {
@@ -84,6 +92,7 @@ impl Tap {
             netlink,
             monitor,
             link_state: LinkState::from(&link),
+            earlier_drops: EarlierDrops { tx: link.stats.tx_dropped, rx: link.stats.rx_dropped },
             link,
             created,
             backpressure,
@@ -101,6 +110,7 @@ impl Tap {
             attached: self.attached.clone(),
             supported: self.supported.bits(),
             shed: self.shed,
+            earlier_drops: self.earlier_drops,
         })
     }
 
@@ -110,7 +120,7 @@ impl Tap {
         files: &mut Files,
         backpressure: Option<bool>,
     ) -> Result<Self, Error> {
-        let SavedTap { queues, attached, supported, shed } = saved;
+        let SavedTap { queues, attached, supported, shed, earlier_drops } = saved;
         let valid = !attached.is_empty() && attached.iter().all(|pair| *pair < queues.len());
         let queues = queues.iter().map(|queue| files.take(*queue)).collect::<io::Result<_>>();
         let queues = queues
@@ -118,7 +128,13 @@ impl Tap {
         let queues = queues.map_err(Error::during("take over", "the TAP"))?;
         let tap = Self::new(|netlink| open::examine(netlink, queues, false, backpressure))?;
         let supported = Offloads::from_bits_truncate(*supported);
-        Ok(Self { attached: attached.clone(), supported, shed: *shed, ..tap })
+        Ok(Self {
+            attached: attached.clone(),
+            supported,
+            shed: *shed,
+            earlier_drops: *earlier_drops,
+            ..tap
+        })
     }
 
     /// Removes the filter that the other backend has left.
@@ -311,22 +327,34 @@ impl Tap {
 
     pub fn stats(&self) -> io::Result<TapStats> {
         let link = self.netlink.link_in_sight(self.link.index)?;
-        let qdiscs = self.netlink.qdiscs(self.link.index)?;
-        let root = qdiscs.into_iter().find(|qdisc| qdisc.parent == TcHandle::ROOT);
         let name = link.as_ref().map(|link| &link.name).filter(|name| !name.is_empty());
         Ok(TapStats {
             name: name.unwrap_or(&self.link.name).clone(),
-            device: link.map(|Link { txqueuelen, stats, .. }| DeviceStats {
-                txqueuelen,
-                tx_packets: stats.tx_packets,
-                tx_dropped: stats.tx_dropped,
-                rx_packets: stats.rx_packets,
-                rx_dropped: stats.rx_dropped,
-                shed: self.shed.total(Some(stats.tx_dropped)),
-                qdisc: root.map(|qdisc| qdisc.stats).unwrap_or_default(),
-            }),
+            device: link.map(|link| self.device_stats(&link)).transpose()?,
             thinned_flows: self.shedding.values().map(|shedding| shedding.floods().len()).sum(),
             ..TapStats::default()
+        })
+    }
+
+    fn device_stats(&self, link: &Link) -> io::Result<DeviceStats> {
+        let &Link { up, carrier, mtu, txqueuelen, ref stats, .. } = link;
+        Ok(DeviceStats {
+            txqueuelen,
+            tx_packets: stats.tx_packets,
+            tx_dropped: stats.tx_dropped,
+            rx_packets: stats.rx_packets,
+            rx_dropped: stats.rx_dropped,
+            shed: self.shed.total(Some(stats.tx_dropped)),
+            tx_dropped_earlier: self.earlier_drops.tx,
+            rx_dropped_earlier: self.earlier_drops.rx,
+            qdisc: Qdisc::total(&self.netlink.qdiscs(link.index)?),
+            link: Some(LinkStats {
+                up,
+                carrier,
+                mtu,
+                bridge: self.netlink.controller_of(link)?.map(|bridge| bridge.name),
+                port_state: link.port_state_name(),
+            }),
         })
     }
 

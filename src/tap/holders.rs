@@ -1,43 +1,52 @@
 //! Finds the processes that have a TAP open, as far as `/proc` shows them to this user.
 
+use std::collections::HashSet;
 use std::fs;
-use std::path::Path;
+use std::path::{Path, PathBuf};
+
+use procfs::process::{FDTarget, Process, all_processes};
+
+/// The first worker's thread, by which a backend is known whatever its file is called.
+const WORKER: &str = "vut-pair-0";
 
 #[derive(Default)]
 pub struct Holders {
-    /// The queues of the one backend that serves the device, if there is one.
+    /// The one backend that serves the device, if there is one, and its queues.
+    backend: Option<Process>,
     pub backend_queues: usize,
+    /// A backend runs whose descriptors this user may not see.
+    pub hidden_backend: bool,
     others: Vec<String>,
 }
 
 impl Holders {
     pub fn of(device: &str) -> Self {
         let mut holders = Self::default();
-        let namespace = |process: &Path| fs::read_link(process.join("ns/net")).ok();
-        let ours = namespace(Path::new("/proc/self"));
-        for entry in fs::read_dir("/proc").into_iter().flatten().flatten() {
-            let Some(pid) = entry.file_name().to_str().and_then(|name| name.parse::<u32>().ok())
-            else {
-                continue;
-            };
-            let process = entry.path();
-            if pid == std::process::id() || namespace(&process) != ours {
+        let namespace = |directory: &str| fs::read_link(format!("{directory}/ns/net")).ok();
+        let ours = namespace("/proc/self");
+        for process in all_processes().into_iter().flatten().flatten() {
+            let (pid, directory) = (process.pid, format!("/proc/{}", process.pid));
+            let theirs = namespace(&directory);
+            holders.hidden_backend |= theirs.is_none() && is_backend(&process);
+            if pid.cast_unsigned() == std::process::id() || theirs != ours {
                 continue;
             }
-            let queues = queues(&process, device);
-            let command = fs::read_to_string(process.join("comm")).unwrap_or_default();
-            if queues > 0 && command.trim() == env!("CARGO_PKG_NAME") && holders.backend_queues == 0
-            {
-                holders.backend_queues = queues;
-            } else if queues > 0 {
-                holders.others.push(format!("{}, pid {pid}", command.trim()));
+            match queues(&directory, device) {
+                0 => {}
+                queues if holders.backend.is_none() && is_backend(&process) => {
+                    (holders.backend, holders.backend_queues) = (Some(process), queues);
+                }
+                _ => {
+                    let command = process.stat().map(|stat| stat.comm).unwrap_or_default();
+                    holders.others.push(format!("{command}, pid {pid}"));
+                }
             }
         }
         holders
     }
 
     pub fn is_empty(&self) -> bool {
-        self.backend_queues == 0 && self.others.is_empty()
+        self.backend.is_none() && self.others.is_empty()
     }
 
     /// The other processes in parentheses, or nothing if none is known.
@@ -48,11 +57,35 @@ impl Holders {
             format!(" ({})", self.others.join("; "))
         }
     }
+
+    /// Where the backend serves its statistics.
+    pub fn stats_socket(&self) -> Option<PathBuf> {
+        let backend = self.backend.as_ref()?;
+        let sockets = backend.fd().ok()?.flatten().filter_map(|fd| match fd.target {
+            FDTarget::Socket(inode) => Some(inode),
+            _ => None,
+        });
+        let sockets: HashSet<u64> = sockets.collect();
+        let words = backend.cmdline().unwrap_or_default();
+        let mut words = words.iter().flat_map(|word| word.splitn(2, '='));
+        let given = words.find(|word| *word == "--stats-socket").and_then(|_| words.next());
+        let own = backend.unix().ok()?.into_iter().filter(|socket| sockets.contains(&socket.inode));
+        let path = own.filter_map(|socket| socket.path).find(|path| match given {
+            Some(given) => path == Path::new(given),
+            None => path.extension().is_some_and(|extension| extension == "stats"),
+        })?;
+        Some(backend.cwd().ok()?.join(path))
+    }
 }
 
-fn queues(process: &Path, device: &str) -> usize {
+fn is_backend(process: &Process) -> bool {
+    let mut threads = process.tasks().into_iter().flatten().flatten();
+    threads.any(|thread| thread.stat().is_ok_and(|stat| stat.comm == WORKER))
+}
+
+fn queues(process: &str, device: &str) -> usize {
     let line = format!("iff:\t{device}");
-    let descriptors = fs::read_dir(process.join("fdinfo")).into_iter().flatten().flatten();
+    let descriptors = fs::read_dir(format!("{process}/fdinfo")).into_iter().flatten().flatten();
     descriptors
         .filter_map(|entry| fs::read_to_string(entry.path()).ok())
         .filter(|info| info.lines().any(|candidate| candidate == line))

@@ -4,7 +4,7 @@ use std::fs::File;
 use std::io;
 use std::os::fd::{AsRawFd, RawFd};
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use nix::errno::Errno;
 use vhost_user_backend::{VringState, VringT};
@@ -22,6 +22,9 @@ use crate::ring::{Access, Context, Ring};
 use crate::stats::{DropReason, QueueStats, Throttle};
 use crate::tap::QueueIo;
 
+/// QEMU 11 kicks a ring itself when it starts that, so a kick this soon need not be the guest's.
+const FRONT_END_KICKS: Duration = Duration::from_millis(50);
+
 /// What a worker keeps from one plan to the next.
 pub struct EventLoop<'s> {
     pair: usize,
@@ -33,6 +36,7 @@ pub struct EventLoop<'s> {
     rx: Rx<'s>,
     /// What the control thread was last told.
     status: Status,
+    plan_began: Instant,
 }
 
 impl<'s> EventLoop<'s> {
@@ -54,6 +58,7 @@ impl<'s> EventLoop<'s> {
             poller,
             rx: Rx::new(pair, settings.rules, settings.coalescing, &shared.stats.rx),
             status: Status::default(),
+            plan_began: Instant::now(),
         })
     }
 
@@ -87,6 +92,7 @@ impl<'s> EventLoop<'s> {
             self.poller.add(fd, meaning)?;
         }
 
+        self.plan_began = Instant::now();
         let stats = &self.shared.stats;
         let room_for_header = Access::Write(plan.format.header_len);
         let rx_ring = self.open(
@@ -211,7 +217,7 @@ impl<'s> EventLoop<'s> {
 
     fn kicked(&self, ring: &Ring<'_>, stats: &QueueStats) {
         stats.kicks.add(1);
-        if ring.looks_untouched() {
+        if ring.looks_untouched() && self.plan_began.elapsed() > FRONT_END_KICKS {
             self.warnings.warn(format_args!(
                 "the guest kicked a ring that looks blank; its memory must be shared: \
                  -object memory-backend-memfd,share=on"

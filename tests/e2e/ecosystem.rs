@@ -54,8 +54,8 @@ fn every_option_is_in_the_man_page_the_completions_and_the_manual(host: &Host) {
 fn systemd_accepts_the_units(host: &Host) {
     let program = Backend::command().get_program().display().to_string();
     let complaints = host.sh(&format!(
-        "cp {PROJECT}/packaging/vhost-user-tap@.* .; sed -i 's|/usr/bin/vhost-user-tap|{program}|' *.service
-         systemd-analyze verify --man=no ./vhost-user-tap@.service ./vhost-user-tap@.socket 2>&1"
+        "cp {PROJECT}/packaging/vhost-user-tap[@-]* .; sed -i 's|/usr/bin/vhost-user-tap|{program}|' *.service
+         systemd-analyze verify --man=no ./*.service ./*.socket ./*.timer 2>&1"
     ));
     assert!(!complaints.contains("vhost-user-tap"), "{complaints}");
 }

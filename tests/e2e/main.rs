@@ -18,6 +18,7 @@ mod dpdk;
 mod ecosystem;
 mod fair_queue;
 mod faults;
+mod fleet;
 mod front_ends;
 mod guest;
 mod lifecycle;
@@ -31,6 +32,7 @@ mod soak;
 mod start_up;
 mod stats;
 mod take_over;
+mod timeline;
 mod tools;
 
 fn main() -> std::process::ExitCode {

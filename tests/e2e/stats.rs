@@ -3,9 +3,9 @@
 use std::io::Write;
 use std::process::{Command, Stdio};
 
-use rig::KernelFeature::Backpressure;
+use rig::KernelFeature::{Backpressure, FqCodel};
 use rig::frame::{self, Checker};
-use rig::{Backend, Driver, Guest, Host, Process, Stats, Wire};
+use rig::{Backend, Driver, Guest, Host, Process, Stats, TAP, Wire};
 
 use crate::common::{plug, run};
 use crate::tools::{PROMTOOL, Tool, fetched};
@@ -15,6 +15,9 @@ once!(
     json_has_the_kernels_drops_and_backlog[Backpressure],
     prometheus_accepts_the_metrics_of_an_oddly_named_tap[Tool::Promtool],
     watch_shows_rates,
+    watch_prints_one_object_a_line,
+    the_marks_of_all_queues_are_summed_up[Backpressure, FqCodel],
+    older_drops_are_told_apart,
     without_a_backend_it_says_so,
 );
 
@@ -38,6 +41,7 @@ fn the_table_shows_the_whole_path(host: &Host) {
     let (backend, wire, mut guest) =
         plug(host, "--txqueuelen 500 --qdisc pfifo --io plain", Driver::default());
     traffic(&wire, &mut guest);
+    host.sh("ip link add br0 type bridge; ip link set tap0 mtu 1400 master br0");
     let table = stats(&backend, "");
     let row = |name| {
         table
@@ -49,6 +53,7 @@ fn the_table_shows_the_whole_path(host: &Host) {
     assert_eq!(row("tx0").unwrap()[1..5], ["7", "7", "420", "1"]);
     for text in [
         "io plain",
+        "up, carrier, mtu 1400, on br0 (disabled)",
         "VERSION_1",
         "pfifo: backlog 0 frames",
         "tap0: ring of 500",
@@ -66,9 +71,12 @@ fn json_has_the_kernels_drops_and_backlog(host: &Host) {
     let json = Stats(serde_json::from_str(&stats(&backend, "--json")).unwrap());
     let tc: serde_json::Value =
         serde_json::from_str(&host.sh("tc -s -j qdisc show dev tap0")).unwrap();
-    for (ours, theirs) in
-        [("drops", "drops"), ("backlog_frames", "qlen"), ("backlog_bytes", "backlog")]
-    {
+    for (ours, theirs) in [
+        ("drops", "drops"),
+        ("requeues", "requeues"),
+        ("backlog_frames", "qlen"),
+        ("backlog_bytes", "backlog"),
+    ] {
         assert_eq!(tc[0][theirs], json.get(&format!("/tap/qdisc/{ours}")));
     }
     assert!(json.get("/tap/qdisc/drops") > 800 && json.sum("rx/held") == 64);
@@ -87,6 +95,10 @@ fn prometheus_accepts_the_metrics_of_an_oddly_named_tap(host: &Host) {
     ] {
         assert!(metrics.lines().any(|other| other == line), "{metrics}");
     }
+    assert_valid(&metrics);
+}
+
+pub fn assert_valid(metrics: &str) {
     let mut promtool = Command::new(fetched(PROMTOOL))
         .args(["check", "metrics"])
         .stdin(Stdio::piped())
@@ -123,4 +135,65 @@ fn without_a_backend_it_says_so(host: &Host) {
         1,
         &["no backend answers on s.stats"],
     );
+}
+
+fn watch_prints_one_object_a_line(host: &Host) {
+    let (backend, wire, mut guest) = plug(host, "", Driver::default());
+    let mut command = Backend::command();
+    command.args(["stats", "--watch", "--json", "--socket-path"]).arg(&backend.socket);
+    let watch = Process::spawn(&mut command, host.path("watch"));
+    watch.expect_log("}\n");
+    traffic(&wire, &mut guest);
+    rig::wait_until("a line has the frames", || {
+        let log = watch.log();
+        let mut lines = log.split_inclusive('\n').filter(|line| line.ends_with('\n'));
+        lines.any(|line| Stats(serde_json::from_str(line).unwrap()).sum("rx/frames") == 100)
+    });
+}
+
+fn the_marks_of_all_queues_are_summed_up(host: &Host) {
+    let (backend, _, mut guest) = plug(
+        host,
+        "--queue-pairs 2 --qdisc fq_codel",
+        Driver { pairs: 2, ..crate::common::without_buffers() },
+    );
+    host.sh("for queue in 1 2; do tc qdisc replace dev tap0 parent 1:$queue fq_codel limit 400 ce_threshold 1us; done");
+    let wire = Wire::sender(TAP).unlimited();
+    for flow in 0..2000 {
+        let mut frame = frame::build(flow % 40, 0, 60);
+        // ECT(0). Nothing here reads the checksum.
+        frame[15] = 2;
+        wire.send_all(&[frame]);
+    }
+    guest.rx.iter_mut().for_each(rig::Rx::refill);
+    let json = backend.wait_until("the qdiscs are empty", |stats| {
+        guest.rx.iter_mut().for_each(|rx| while rx.try_receive().is_some() {});
+        stats.sum("rx/frames") + stats.losses() == 2000
+    });
+    let tc: Vec<serde_json::Value> =
+        serde_json::from_str(&host.sh("tc -s -j qdisc show dev tap0")).unwrap();
+    let sum = |field: &str| tc.iter().filter_map(|qdisc| qdisc[field].as_u64()).sum::<u64>();
+    let expected = [sum("ecn_mark") + sum("ce_mark"), sum("drop_overlimit")];
+    assert_eq!([json.get("/tap/qdisc/marks"), json.get("/tap/qdisc/overflows")], expected);
+    assert!(
+        !expected.contains(&0) && stats(&backend, "").contains(&format!("marked {}", expected[0]))
+    );
+}
+
+fn older_drops_are_told_apart(host: &Host) {
+    host.sh("ip tuntap add tap0 mode tap");
+    for (before, words) in
+        [(0, "dropped 7 towards the guest (7 shed)"), (7, "earlier    dropped 7 towards a guest")]
+    {
+        let mut backend = Backend::start(host, "--stall-timeout 50ms");
+        let (_guest, wire) =
+            (Guest::with(&backend, crate::common::without_buffers()), Wire::sender(TAP));
+        wire.send_flow(1, 0..1, 60);
+        backend.wait_until("it stalls", Stats::is_stalled);
+        wire.send_flow(1, 0..7, 60);
+        backend.upgrade(host, "");
+        let table = stats(&backend, "");
+        assert!(table.contains(words) && table.contains("dropped 7 towards the guest"), "{table}");
+        assert_eq!(backend.stats().get("/tap/tx_dropped_earlier"), before);
+    }
 }

@@ -68,7 +68,7 @@ fn a_hundred_upgrades_lose_repeat_and_reorder_nothing(host: &Host) {
             let mut checker = Checker::default();
             while !done.load(Relaxed) {
                 (checker.frames..checker.frames + 1000)
-                    .for_each(|number| tx.send(&frame::build(1, number, 100)));
+                    .for_each(|number| tx.send(&frame::build(2000, number, 100)));
                 (0..1000).for_each(|_| checker.check(&wire.receive()));
                 assert_eq!(checker.gaps, 0);
             }

@@ -20,6 +20,7 @@ pub enum Tool {
     Libvirt,
     Systemd,
     Man,
+    Perf,
 }
 
 /// Where `qemu/setup` puts things.
@@ -44,6 +45,7 @@ impl Need for Tool {
             Self::Dpdk => installed("dpdk-testpmd"),
             Self::Libvirt => ["virsh", "libvirtd", "virt-qemu-run"].into_iter().all(installed),
             Self::Systemd => installed("systemd-analyze"),
+            Self::Perf => installed("perf"),
             Self::Man => installed("man"),
         }
     }

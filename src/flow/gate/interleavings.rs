@@ -123,7 +123,7 @@ impl World {
                     grant.surplus != Surplus::Hold
                         || self.waiting <= setting.rules.batch.get().into()
                 );
-                Worker::Deliver(grant, Batch { drained, ..Batch::default() })
+                Worker::Deliver(grant, Batch { read: read.into(), drained, ..Batch::default() })
             }
             Worker::Deliver(grant, mut batch) => {
                 while batch.delivered < grant.delivery

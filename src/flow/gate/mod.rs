@@ -8,8 +8,9 @@
 //! ```
 //!
 //! Delivery closes at the [limit](limit) on frames in flight, or when the guest is out of buffers.
-//! A limit on the rate closes it too. Intake then stops once the waiting frames have no more room, which leaves the rest in the TAP,
-//! where the kernel's backpressure sees them. [`Gate::wake`] opens both again.
+//! A limit on the rate closes it too. Intake then stops once the waiting frames have no more room,
+//! which leaves the rest in the TAP, where the kernel's backpressure sees them. [`Gate::wake`] opens
+//! both again.
 //!
 //! No wait is left to the guest's good will alone. [`pace`] ends one for a driver that does not
 //! kick, [`misfit`] one for buffers that never come, and [`watch`] one that harms the senders.
@@ -29,7 +30,7 @@ use limit::Limit;
 pub use limit::LimitMode;
 use misfit::Misfits;
 use pace::{Lull, Pace};
-pub use terms::{Backlog, Batch, Grant, Kick, Progress, Rules, Shortage, Surplus, Wait};
+pub use terms::{Backlog, Batch, Grant, Kick, Progress, Rules, Shortage, State, Surplus, Wait};
 pub use watch::Health;
 use watch::Watch;
 
@@ -132,7 +133,8 @@ impl Gate {
         self.limit.delivered(batch.delivered);
         if batch.drained {
             let backlog = self.surplus() == Surplus::Queue && self.waiting > self.rules.batch();
-            self.intake = if backlog { Intake::Gathering(now + GATHERING) } else { Intake::Dry };
+            let grows = backlog && batch.read > 0;
+            self.intake = if grows { Intake::Gathering(now + GATHERING) } else { Intake::Dry };
         }
         self.delivery = match (self.delivery, batch.shortage) {
             (Delivery::OutOfBuffers(_, since), Some(shortage)) if batch.delivered == 0 => {
@@ -340,6 +342,18 @@ impl Gate {
 
     pub fn health(&self) -> Health {
         self.watch.as_ref().map_or(Health::Well, Watch::health)
+    }
+
+    pub fn state(&self) -> State {
+        match (self.health(), self.delivery) {
+            (Health::Stalled, _) => State::Stalled,
+            (Health::Slow, _) => State::Slow,
+            (_, Delivery::NoRing | Delivery::Disabled) => State::NoRing,
+            (_, Delivery::AtLimit(_)) => State::AtLimit,
+            (_, Delivery::OutOfBuffers(..)) => State::OutOfBuffers,
+            (_, Delivery::Open) if self.quota.is_err() => State::AtRate,
+            (_, Delivery::Open) => State::Open,
+        }
     }
 
     /// The limit on frames in flight, if there is one.

@@ -76,6 +76,8 @@ pub enum Kick {
 /// The outcome of a batch.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Batch {
+    /// The frames read from the TAP.
+    pub read: usize,
     /// The TAP was found empty.
     pub drained: bool,
     /// Its frames are large at present.
@@ -110,4 +112,16 @@ pub struct Progress {
     pub caught_up: bool,
     /// It has replaced every buffer that it was given.
     pub replenished: bool,
+}
+
+/// What the gate is doing, in short. The numbers are those of the probe `gate`, and so must stay.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum State {
+    Open = 0,
+    AtLimit = 1,
+    OutOfBuffers = 2,
+    AtRate = 3,
+    NoRing = 4,
+    Slow = 5,
+    Stalled = 6,
 }

@@ -79,6 +79,38 @@ fn the_fair_queue_never_stops_intake() {
 }
 
 #[test]
+fn reads_are_gathered_only_while_a_backlog_grows() {
+    let now = Instant::now();
+    let mut gate = flooded(Rules { backlog: Backlog::FairQueue, ..rules(8, LimitMode::Off) }, now);
+    let mut wait_after = |read| {
+        gate.after_batch(Batch { read, drained: true, ..starved(0, 100) }, now);
+        gate.grant(now).map_err(|wait| (wait.tap, wait.deadline))
+    };
+    assert_eq!(
+        [wait_after(1), wait_after(0)],
+        [Err((false, Some(now + GATHERING))), Err((true, None))]
+    );
+}
+
+#[test]
+fn a_limit_on_the_rate_stops_intake_until_its_time() {
+    let (start, quota) = (Instant::now(), Quota { frames: 3, bytes: 1000 });
+    let mut gate = flooded(rules(8, LimitMode::Off), start);
+    gate.set_quota(Err(start + SECOND), start);
+    assert_eq!(
+        gate.grant(start),
+        Err(Wait { tap: false, kick: None, deadline: Some(start + SECOND) })
+    );
+    assert_eq!((gate.is_stopped(), gate.state()), (true, State::AtRate));
+
+    let now = start + SECOND;
+    gate.set_quota(Ok(quota), now);
+    gate.after_progress(Progress::default(), now);
+    let grant = gate.grant(now).unwrap();
+    assert_eq!((grant.intake, grant.delivery, grant.bytes), (3, 3, 1000));
+}
+
+#[test]
 fn a_guest_that_takes_nothing_stalls_until_it_posts_a_buffer() {
     let start = Instant::now();
     let timed = Rules { stall_timeout: Some(2 * SECOND), ..rules(8, LimitMode::Off) };

@@ -4,7 +4,7 @@ use std::time::Instant;
 
 use probe::probe;
 
-use crate::flow::{Gate, Health};
+use crate::flow::{Gate, Health, Progress};
 use crate::stats::RxStats;
 
 pub struct Meter<'s> {
@@ -20,9 +20,17 @@ impl<'s> Meter<'s> {
         Self { pair, stats, stopped: None, health: Health::Well }
     }
 
+    pub fn note_progress(&self, progress: Progress) {
+        if progress.refilled || progress.taken > 0 {
+            probe!(vhost_user_tap, refill, self.pair, progress.taken);
+        }
+    }
+
     pub fn record(&mut self, gate: &Gate, waiting: usize, now: Instant) {
         self.stats.queue.held.set(waiting);
-        self.stats.limit.set(gate.limit().unwrap_or(0));
+        let limit = gate.limit().unwrap_or(0);
+        self.stats.limit.set(limit);
+        probe!(vhost_user_tap, gate, self.pair, gate.state() as u8, limit);
         let since = std::mem::replace(&mut self.stopped, gate.is_stopped().then_some(now));
         if let Some(since) = since {
             self.stats.stopped_ns.add((now - since).as_nanos().try_into().unwrap_or(0));

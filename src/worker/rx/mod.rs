@@ -77,8 +77,9 @@ impl<'s> Rx<'s> {
             let now = Instant::now();
             self.waiting.tend(now);
             self.grain.tend(now);
-            if let Some(guest) = &mut guest {
-                self.gate.after_progress(guest.progress(), now);
+            if let Some(progress) = guest.as_deref_mut().map(Guest::progress) {
+                self.meter.note_progress(progress);
+                self.gate.after_progress(progress, now);
             }
             self.gate.set_quota(self.purse.quota(now), now);
             let grant = self.gate.grant(now);
@@ -93,6 +94,7 @@ impl<'s> Rx<'s> {
             let delivery = guest.as_deref_mut().map(Guest::publish).unwrap_or_default();
 
             let batch = Batch {
+                read: intake.work.frames,
                 drained: intake.drained,
                 bulk: self.source.is_bulk() || self.waiting.mean_segments() > 1,
                 delivered: delivery.frames,

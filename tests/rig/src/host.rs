@@ -65,6 +65,8 @@ impl Host {
         let none = None::<&str>;
         mount(none, "/", none, MsFlags::MS_REC | MsFlags::MS_PRIVATE, none).unwrap();
         mount(Some("sysfs"), "/sys", Some("sysfs"), MsFlags::empty(), none).unwrap();
+        // That has hidden perf's tracepoints, if the kernel has any.
+        let _ = mount(none, "/sys/kernel/tracing", Some("tracefs"), MsFlags::empty(), none);
         // IPv6 sends frames of its own. A kernel without it has no such file.
         let _ = fs::write("/proc/sys/net/ipv6/conf/default/disable_ipv6", "1");
         let directory = TempDir::with_prefix("vut-").unwrap();

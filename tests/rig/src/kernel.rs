@@ -26,6 +26,8 @@ pub enum KernelFeature {
     Pktgen,
     /// Huge pages on demand.
     HugePages,
+    /// Probes in programs, for perf.
+    Uprobes,
 }
 
 impl KernelFeature {
@@ -52,6 +54,7 @@ impl KernelFeature {
                 .expect("tc, from iproute2")
                 .success(),
             Self::VhostNet => File::open("/dev/vhost-net").is_ok(),
+            Self::Uprobes => fs::exists("/sys/bus/event_source/devices/uprobe").unwrap(),
             Self::Pktgen => fs::exists("/proc/thread-self/net/pktgen").unwrap(),
             Self::HugePages => fs::read_to_string("/proc/sys/vm/nr_overcommit_hugepages")
                 .is_ok_and(|pages| pages.trim() != "0"),

@@ -1,8 +1,11 @@
 //! Whether backpressure works on this host and device. `check` prints the findings, and the
-//! backend logs the same ones when it starts. Nothing here changes anything.
+//! backend logs those about its device's settings when it starts. Nothing here changes anything.
+
+mod path;
+mod queues;
 
 use std::fmt::{self, Display, Formatter};
-use std::ops::RangeInclusive;
+use std::path::Path;
 use std::{fs, io};
 
 use caps::{CapSet, Capability};
@@ -13,13 +16,9 @@ use super::holders::Holders;
 use super::ioctl::{self, Flags};
 use super::netlink::{Kind, Link, Netlink};
 use super::open::clone_device;
-use super::queueing::{FIFO_FRAMES, SHORT_RING, STOCK_RING, is_stock};
+use super::queueing::STOCK_RING;
 use super::{Backpressure, Engine};
-
-/// A ring up to this long is not worth a remark.
-const LONG_RING: u32 = 256;
-/// Linux 7.3 can wake the queue of such a ring while it is still full. See `docs/queues.md`.
-const LOSSY_RINGS: RangeInclusive<u32> = 32..=33;
+use crate::stats::Report;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, strum::Display)]
 #[serde(rename_all = "lowercase")]
@@ -37,6 +36,7 @@ pub struct Finding {
     pub severity: Severity,
     pub message: String,
     pub fix: String,
+    pub blocks_traffic: bool,
 }
 
 impl Display for Finding {
@@ -46,15 +46,39 @@ impl Display for Finding {
 }
 
 fn problem(id: &'static str, message: impl Into<String>, fix: impl Into<String>) -> Finding {
-    Finding { id, severity: Severity::Problem, message: message.into(), fix: fix.into() }
+    Finding {
+        id,
+        severity: Severity::Problem,
+        message: message.into(),
+        fix: fix.into(),
+        blocks_traffic: false,
+    }
 }
 
 fn advice(id: &'static str, message: impl Into<String>, fix: impl Into<String>) -> Finding {
     Finding { severity: Severity::Advice, ..problem(id, message, fix) }
 }
 
-/// Examines the device `name` from outside, whether or not it exists or a backend serves it.
-pub fn of_name(name: &str) -> io::Result<Vec<Finding>> {
+/// Advice about something that lets no frame through.
+fn obstacle(id: &'static str, message: impl Into<String>, fix: impl Into<String>) -> Finding {
+    Finding { blocks_traffic: true, ..advice(id, message, fix) }
+}
+
+/// A device's name as one word of a command.
+fn quoted(name: &str) -> String {
+    shell_words::quote(name).into()
+}
+
+fn is_privileged() -> bool {
+    caps::has_cap(None, CapSet::Effective, Capability::CAP_NET_ADMIN).unwrap_or(false)
+}
+
+/// Examines the device `name` from outside, whether or not it exists or a backend serves it. `ask`
+/// gets the report from a statistics socket.
+pub fn of_name(
+    name: &str,
+    ask: impl Fn(&Path) -> Result<Report, String>,
+) -> io::Result<Vec<Finding>> {
     let netlink = Netlink::open()?;
     let link = netlink.link_named(name)?;
     let mut findings = Vec::new();
@@ -75,7 +99,15 @@ pub fn of_name(name: &str) -> io::Result<Vec<Finding>> {
     findings.extend(permission(name, link.as_ref()));
 
     match link {
-        None => findings.extend(flag(name, backpressure)),
+        None => {
+            findings.extend(flag(name, backpressure));
+            let message = format!("there is no device {name}; a backend would create it");
+            findings.push(obstacle(
+                "no_device",
+                message,
+                "for one that exists, find its name with: ip tuntap",
+            ));
+        }
         Some(Link { kind: Kind::Other(kind), .. }) => {
             let message = format!("{name} is not a TAP but a device of kind {kind}");
             findings.push(problem("not_a_tap", message, "choose another name"));
@@ -100,8 +132,19 @@ pub fn of_name(name: &str) -> io::Result<Vec<Finding>> {
                     )),
                 }
             }
-            let foreign = open_queues.saturating_sub(holders.backend_queues);
+            let mut foreign = open_queues.saturating_sub(holders.backend_queues);
+            if foreign > 0 && holders.is_empty() && holders.hidden_backend {
+                let message = format!("another user's process holds {name}, perhaps a backend");
+                findings.push(advice(
+                    "holder_unknown",
+                    message,
+                    format!("sudo vhost-user-tap check --tap {}", quoted(name)),
+                ));
+                foreign = 0;
+            }
             findings.extend(device(&netlink, &link, foreign, backpressure)?);
+            findings.extend(path::to_host(&netlink, &link)?);
+            findings.extend(holders.stats_socket().and_then(|socket| path::to_guest(ask(&socket))));
         }
     }
     Ok(findings)
@@ -131,13 +174,13 @@ fn device(
     foreign_queues: usize,
     backpressure: Backpressure,
 ) -> io::Result<Vec<Finding>> {
-    let Link { name, txqueuelen, .. } = link;
+    let (name, word) = (&link.name, quoted(&link.name));
     let mut findings = Vec::from_iter(flag(name, backpressure));
     if !link.up {
-        findings.push(advice(
+        findings.push(obstacle(
             "link_down",
             format!("{name} is down"),
-            format!("sudo ip link set {name} up"),
+            format!("sudo ip link set {word} up"),
         ));
     }
     if link.kind != Kind::Tap {
@@ -150,45 +193,15 @@ fn device(
                 "another process holds {foreign_queues} queue(s) of {name}{}, and flows steered there never reach the guest",
                 Holders::of(name).others(),
             ),
-            format!("stop that process; find it with: sudo grep -lw 'iff:.{name}' /proc/*/fdinfo/*"),
+            format!("stop that process; find it with: sudo grep -lw {} /proc/*/fdinfo/*", quoted(&format!("iff:.{name}"))),
         ));
     }
-    let set_ring = |frames| format!("sudo ip link set {name} txqueuelen {frames}");
-    if *txqueuelen == 0 {
+    if link.txqueuelen == 0 {
         let message = format!("{name} has txqueuelen 0, so it drops every frame");
-        findings.push(problem("no_ring", message, set_ring(STOCK_RING)));
+        findings.push(problem("no_ring", message, queues::set_ring(link, STOCK_RING)));
     }
-    if backpressure != Backpressure::On {
-        return Ok(findings);
-    }
-
-    let qdiscs = netlink.qdiscs(link.index)?;
-    let set_qdisc = format!(
-        "sudo tc qdisc replace dev {name} root pfifo limit {FIFO_FRAMES}, or start the backend with --qdisc"
-    );
-    if qdiscs.iter().any(|qdisc| qdisc.stats.kind == "noqueue") {
-        let message = format!("{name} has the qdisc noqueue, so frames have nowhere to wait");
-        findings.push(problem("noqueue", message, set_qdisc));
-    } else if is_stock(&qdiscs) && (1..STOCK_RING).contains(txqueuelen) {
-        let message = format!(
-            "pfifo_fast on {name} shrank with the ring to {txqueuelen} frames, and drops bursts"
-        );
-        findings.push(advice("short_qdisc", message, set_qdisc));
-    }
-    if LOSSY_RINGS.contains(txqueuelen) {
-        let message = format!(
-            "with a ring of {txqueuelen} frames, the kernel drops one now and then on {name}"
-        );
-        findings.push(advice("lossy_ring", message, set_ring(SHORT_RING)));
-    }
-    if *txqueuelen > LONG_RING {
-        findings.push(advice(
-            "long_ring",
-            format!(
-                "up to {txqueuelen} frames wait in the ring of {name}, out of the qdisc's sight"
-            ),
-            format!("start the backend with --txqueuelen {SHORT_RING}"),
-        ));
+    if backpressure == Backpressure::On {
+        findings.extend(queues::examine(link, &netlink.qdiscs(link.index)?));
     }
     Ok(findings)
 }
@@ -210,18 +223,20 @@ fn flag(name: &str, backpressure: Backpressure) -> Option<Finding> {
             "device_lacks_flag",
             format!("{name} was opened without IFF_BACKPRESSURE"),
             format!(
-                "close all its queues, then start: vhost-user-tap --tap {name} --backpressure on"
+                "close all its queues, then start: vhost-user-tap --tap {} --backpressure on",
+                quoted(name)
             ),
         )),
     }
 }
 
 fn permission(name: &str, link: Option<&Link>) -> Option<Finding> {
-    if caps::has_cap(None, CapSet::Effective, Capability::CAP_NET_ADMIN).unwrap_or(false) {
+    if is_privileged() {
         return None;
     }
+    let word = quoted(name);
     let create =
-        format!("sudo ip tuntap add {name} mode tap user $USER && sudo ip link set {name} up");
+        format!("sudo ip tuntap add {word} mode tap user $USER && sudo ip link set {word} up");
     let in_group =
         |group: Gid| group == getegid() || getgroups().is_ok_and(|groups| groups.contains(&group));
     match link {
@@ -233,7 +248,7 @@ fn permission(name: &str, link: Option<&Link>) -> Option<Finding> {
         Some(link) => {
             let allowed = link.owner.is_none_or(|owner| owner == geteuid().as_raw())
                 && link.group.is_none_or(|group| in_group(group.into()));
-            let fix = format!("sudo ip link del {name} && {create}");
+            let fix = format!("sudo ip link del {word} && {create}");
             (!allowed).then(|| {
                 problem("no_permission", format!("{name} belongs to another user or group"), fix)
             })

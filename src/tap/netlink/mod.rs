@@ -1,67 +1,26 @@
-//! A device's link and qdiscs, over rtnetlink.
+//! A device's link, qdiscs and routes, over rtnetlink.
+
+mod link;
+mod qdisc;
 
 use std::io;
 
 use netlink_packet_core::{
     DecodeError, DefaultNla, NLM_F_ACK, NLM_F_CREATE, NLM_F_DUMP, NLM_F_REPLACE, NLM_F_REQUEST,
-    NetlinkDeserializable, NetlinkHeader, NetlinkMessage, NetlinkPayload, Nla, NlasIterator,
+    NetlinkDeserializable, NetlinkHeader, NetlinkMessage, NetlinkPayload, NlasIterator,
     ParseableParametrized,
 };
-use netlink_packet_route::RouteNetlinkMessage as Message;
-use netlink_packet_route::link::{
-    InfoData, InfoKind, LinkAttribute, LinkFlags, LinkHeader, LinkInfo, LinkMessage, Stats64,
-};
-use netlink_packet_route::tc::{TcAttribute, TcHandle, TcMessage, TcStats2};
+use netlink_packet_route::link::{LinkAttribute, LinkFlags, LinkHeader, LinkMessage};
+use netlink_packet_route::route::{RouteAddress, RouteAttribute, RouteMessage};
+use netlink_packet_route::tc::{TcAttribute, TcHandle, TcMessage};
+use netlink_packet_route::{AddressFamily, RouteNetlinkMessage as Message};
 use netlink_sys::protocols::NETLINK_ROUTE;
 use netlink_sys::{Socket, SocketAddr};
 
-use crate::stats::QdiscStats;
+pub use link::{Kind, Link};
+pub use qdisc::Qdisc;
 
 const LINK_HEADER_LEN: usize = 16;
-const IFLA_TUN_OWNER: u16 = 1;
-const IFLA_TUN_GROUP: u16 = 2;
-const IFLA_TUN_TYPE: u16 = 3;
-const IFLA_TUN_PI: u16 = 4;
-const IFLA_TUN_PERSIST: u16 = 6;
-const IFLA_TUN_MULTI_QUEUE: u16 = 7;
-const IFLA_TUN_NUM_QUEUES: u16 = 8;
-const IFLA_TUN_NUM_DISABLED_QUEUES: u16 = 9;
-
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Kind {
-    Tap,
-    Macvtap,
-    Other(String),
-}
-
-/// A network device, as far as it matters here.
-#[derive(Clone, Debug)]
-pub struct Link {
-    pub index: u32,
-    pub name: String,
-    pub kind: Kind,
-    pub address: Vec<u8>,
-    pub up: bool,
-    pub carrier: bool,
-    pub mtu: u32,
-    pub txqueuelen: u32,
-    pub stats: Stats64,
-    pub owner: Option<u32>,
-    pub group: Option<u32>,
-    pub packet_info: bool,
-    pub persistent: bool,
-    pub multi_queue: bool,
-    /// The open queues of a multiqueue TAP, attached or not.
-    pub open_queues: u32,
-    pub attached_queues: u32,
-}
-
-#[derive(Clone, Debug)]
-pub struct Qdisc {
-    pub handle: TcHandle,
-    pub parent: TcHandle,
-    pub stats: QdiscStats,
-}
 
 /// A message from the kernel. A link's attributes that cannot be parsed are left out, since names
 /// and aliases need not be UTF-8.
@@ -110,6 +69,10 @@ impl Netlink {
         self.find_link(link_message(index))
     }
 
+    pub fn controller_of(&self, link: &Link) -> io::Result<Option<Link>> {
+        link.controller.map_or(Ok(None), |index| self.link_in_sight(index))
+    }
+
     fn find_link(&self, message: LinkMessage) -> io::Result<Option<Link>> {
         match self.get_link(message) {
             Err(error) if error.raw_os_error() == Some(libc::ENODEV) => Ok(None),
@@ -130,10 +93,29 @@ impl Netlink {
         self.request(Message::SetLink(message), NLM_F_ACK).map(drop)
     }
 
+    /// Whether a route leads to the link, as one does for each address. Those that IPv6 gives every
+    /// link do not count.
+    pub fn is_routed(index: u32) -> io::Result<bool> {
+        let netlink = Self::open()?;
+        // The kernel then picks the link's routes itself.
+        netlink.0.set_netlink_get_strict_chk(true)?;
+        let automatic = |attribute: &RouteAttribute| matches!(attribute, RouteAttribute::Destination(RouteAddress::Inet6(to)) if to.is_unicast_link_local() || to.is_multicast());
+        let mut routes = Vec::new();
+        for family in [AddressFamily::Inet, AddressFamily::Inet6] {
+            let mut message = RouteMessage::default();
+            message.header.address_family = family;
+            message.attributes.push(RouteAttribute::Oif(index));
+            routes.extend(netlink.request(Message::GetRoute(message), NLM_F_DUMP)?);
+        }
+        Ok(routes.iter().any(|reply| matches!(reply, Message::NewRoute(route) if !route.attributes.iter().any(automatic))))
+    }
+
+    /// With those that a class has by default, which `tc` hides.
     pub fn qdiscs(&self, index: u32) -> io::Result<Vec<Qdisc>> {
         let index = index.cast_signed();
-        let replies =
-            self.request(Message::GetQueueDiscipline(TcMessage::with_index(index)), NLM_F_DUMP)?;
+        let mut message = TcMessage::with_index(index);
+        message.attributes.push(TcAttribute::DumpInvisible(true));
+        let replies = self.request(Message::GetQueueDiscipline(message), NLM_F_DUMP)?;
         let qdiscs = replies.into_iter().filter_map(|reply| match reply {
             Message::NewQueueDiscipline(qdisc) if qdisc.header.index == index => Some(qdisc.into()),
             _ => None,
@@ -203,97 +185,4 @@ fn link_message(index: u32) -> LinkMessage {
     let mut message = LinkMessage::default();
     message.header.index = index;
     message
-}
-
-impl From<LinkMessage> for Link {
-    fn from(message: LinkMessage) -> Self {
-        let mut link = Self {
-            index: message.header.index,
-            name: String::new(),
-            kind: Kind::Other(message.header.link_layer_type.to_string().to_lowercase()),
-            address: Vec::new(),
-            up: message.header.flags.contains(LinkFlags::Up),
-            carrier: false,
-            mtu: 0,
-            txqueuelen: 0,
-            stats: Stats64::default(),
-            owner: None,
-            group: None,
-            packet_info: false,
-            persistent: false,
-            multi_queue: false,
-            open_queues: 0,
-            attached_queues: 0,
-        };
-        for attribute in message.attributes {
-            match attribute {
-                LinkAttribute::IfName(name) => link.name = name,
-                LinkAttribute::Address(address) => link.address = address,
-                LinkAttribute::Carrier(carrier) => link.carrier = carrier != 0,
-                LinkAttribute::Mtu(mtu) => link.mtu = mtu,
-                LinkAttribute::TxQueueLen(frames) => link.txqueuelen = frames,
-                LinkAttribute::Stats64(stats) => link.stats = stats,
-                LinkAttribute::LinkInfo(infos) => {
-                    infos.into_iter().for_each(|info| link.read_info(info))
-                }
-                _ => {}
-            }
-        }
-        link
-    }
-}
-
-impl Link {
-    fn read_info(&mut self, info: LinkInfo) {
-        match info {
-            LinkInfo::Kind(InfoKind::MacVtap) => self.kind = Kind::Macvtap,
-            LinkInfo::Kind(kind) => self.kind = Kind::Other(kind.to_string()),
-            LinkInfo::Data(InfoData::Tun(attributes)) => {
-                for attribute in attributes.iter().filter(|attribute| attribute.value_len() <= 4) {
-                    let mut bytes = [0; 4];
-                    attribute.emit_value(&mut bytes[..attribute.value_len()]);
-                    let value = u32::from_le_bytes(bytes);
-                    match attribute.kind() {
-                        IFLA_TUN_TYPE if value.cast_signed() == libc::IFF_TAP => {
-                            self.kind = Kind::Tap
-                        }
-                        IFLA_TUN_OWNER => self.owner = Some(value),
-                        IFLA_TUN_GROUP => self.group = Some(value),
-                        IFLA_TUN_PI => self.packet_info = value != 0,
-                        IFLA_TUN_PERSIST => self.persistent = value != 0,
-                        IFLA_TUN_MULTI_QUEUE => self.multi_queue = value != 0,
-                        IFLA_TUN_NUM_QUEUES => {
-                            self.attached_queues = value;
-                            self.open_queues += value;
-                        }
-                        IFLA_TUN_NUM_DISABLED_QUEUES => self.open_queues += value,
-                        _ => {}
-                    }
-                }
-            }
-            _ => {}
-        }
-    }
-}
-
-impl From<TcMessage> for Qdisc {
-    fn from(message: TcMessage) -> Self {
-        let mut stats = QdiscStats::default();
-        for attribute in message.attributes {
-            match attribute {
-                TcAttribute::Kind(kind) => stats.kind = kind,
-                TcAttribute::Stats2(groups) => {
-                    for group in groups {
-                        if let TcStats2::Queue(queue) = group {
-                            stats.backlog_frames = queue.qlen.into();
-                            stats.backlog_bytes = queue.backlog.into();
-                            stats.drops = queue.drops.into();
-                        }
-                    }
-                }
-                _ => {}
-            }
-        }
-        Self { handle: message.header.handle, parent: message.header.parent, stats }
-    }
 }

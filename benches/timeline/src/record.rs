@@ -1,0 +1,120 @@
+//! Asks perf for all that this kernel and the reader can show.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use crate::perf::{self, Probe};
+use crate::{Result, Timeline};
+
+/// One queue of a TAP in this network namespace.
+#[derive(Clone, Copy)]
+#[allow(missing_docs)]
+pub struct Subject<'a> {
+    pub tap: &'a str,
+    pub queue: u16,
+}
+
+const PROBES: [(&str, &str); 5] = [
+    ("rx_batch", "the batches"),
+    ("gate", "the gate's state and limit"),
+    ("stop", "the stops of intake"),
+    ("wake", "the wakes of intake"),
+    ("refill", "the guest's refills"),
+];
+
+impl Subject<'_> {
+    /// Each tracepoint, with its filter and with what it is needed for.
+    fn tracepoints(self) -> Result<[(&'static str, Option<String>, &'static str); 6]> {
+        let Self { tap, queue } = self;
+        let index = fs::read_to_string(format!("/sys/class/net/{tap}/ifindex"))
+            .map_err(|error| format!("there is no device {tap} here: {error}"))?;
+        let device = Some(format!("ifindex == {}", index.trim()));
+        Ok([
+            ("qdisc:qdisc_enqueue", device.clone(), "the qdisc's backlog"),
+            ("qdisc:qdisc_dequeue", device, "the qdisc's backlog"),
+            (
+                "net:net_dev_start_xmit",
+                Some(format!("name == {tap:?} && queue_mapping == {queue}")),
+                "the ring and the stops",
+            ),
+            ("skb:skb_copy_datagram_iovec", None, "the reads"),
+            ("skb:kfree_skb", None, "the drops"),
+            ("irq:softirq_raise/call-graph=fp/", Some("vec == 2".into()), "the stops and wakes"),
+        ])
+    }
+
+    /// The program of the backend that has the TAP open, if one has.
+    fn backend(self) -> Option<PathBuf> {
+        let has = |directory: PathBuf, file: &str, line: &str| {
+            let entries = fs::read_dir(directory).into_iter().flatten().flatten();
+            let paths = entries
+                .map(|entry| if file.is_empty() { entry.path() } else { entry.path().join(file) });
+            paths.flat_map(fs::read_to_string).any(|text| text.lines().any(|other| other == line))
+        };
+        let namespace = |process: &Path| fs::read_link(process.join("ns/net")).ok();
+        let process =
+            fs::read_dir("/proc").ok()?.flatten().map(|entry| entry.path()).find(|process| {
+                namespace(process) == namespace("/proc/thread-self".as_ref())
+                    && has(process.join("task"), "comm", "vut-pair-0")
+                    && has(process.join("fdinfo"), "", &format!("iff:\t{}", self.tap))
+            })?;
+        fs::read_link(process.join("exe")).ok()
+    }
+}
+
+/// Gets ready, and hands `during` what makes the recording, to call once the traffic flows.
+pub fn record(
+    subject: Subject<'_>,
+    duration: Duration,
+    data: &Path,
+    during: impl FnOnce(&mut dyn FnMut()),
+) -> Result<Timeline> {
+    let (mut args, mut missing) = (Vec::<String>::new(), Vec::new());
+    let [known, _] = perf::run(&["list", "--raw-dump", "tracepoint"])?;
+    for (event, filter, purpose) in subject.tracepoints()? {
+        let name = event.split('/').next().unwrap_or(event);
+        if known.split_whitespace().any(|other| other == name) {
+            args.push(format!("--event={event}"));
+            args.extend(filter.map(|filter| format!("--filter={filter}")));
+        } else {
+            missing.push(format!("{purpose}, since this kernel has no tracepoint {name}"));
+        }
+    }
+    let mut probes = Vec::new();
+    match subject.backend() {
+        None => missing
+            .push("the batches, the gate and the refills, which only this backend shows".into()),
+        Some(program) => {
+            for (name, purpose) in PROBES {
+                match Probe::add(&program, name) {
+                    Ok(probe) => probes.push(probe),
+                    Err(error) => missing.push(format!(
+                        "{purpose}, since there is no probe {name} ({})",
+                        error.to_string().lines().next().unwrap_or_default()
+                    )),
+                }
+            }
+        }
+    }
+    args.extend(probes.iter().map(|probe| format!("--event={}", probe.0)));
+    if args.is_empty() {
+        return Err(format!("nothing can be recorded; missing: {}", missing.join("; ")).into());
+    }
+
+    let (output, seconds) =
+        (format!("--output={}", data.display()), duration.as_secs_f64().to_string());
+    let options =
+        ["record", "--all-cpus", "--mmap-pages=32M", "--no-buildid", "--no-bpf-event", &output];
+    let words = Vec::from_iter(
+        options.into_iter().chain(args.iter().map(String::as_str)).chain(["--", "sleep", &seconds]),
+    );
+    let mut outcome = Err("the traffic did not start".into());
+    during(&mut || outcome = perf::run(&words));
+    if outcome?[1].contains("lost") {
+        missing.push("some events, which perf could not keep up with".into());
+    }
+    let mut timeline = Timeline::of(&perf::events(&perf::script(data)?), subject.queue);
+    timeline.missing.extend(missing);
+    Ok(timeline)
+}

@@ -1,0 +1,100 @@
+//! The backends that a command line names, and their reports.
+
+use std::collections::BTreeMap;
+use std::io::{self, Read};
+use std::os::unix::fs::FileTypeExt;
+use std::os::unix::net::UnixStream;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+use std::{fs, thread};
+
+use rustix::net::{AddressFamily, SocketAddrUnix, SocketType};
+
+use super::args::StatsArgs;
+use crate::daemon::stats_path;
+use crate::stats::Report;
+
+/// How long a backend may take to answer: if it is the only one, and if others wait for it.
+pub const PATIENCE: Duration = Duration::from_secs(15);
+const FLEET_PATIENCE: Duration = Duration::from_millis(700);
+/// Many times the report of a backend with 128 pairs.
+const MAX_REPORT: u64 = 8 << 20;
+
+/// Each backend's report, or why there is none, by the path of its socket.
+pub type Reports = BTreeMap<String, Result<Report, String>>;
+
+impl StatsArgs {
+    /// Whether it may name several, of which some may be down.
+    pub fn is_fleet(&self) -> bool {
+        self.socket_path.len() + self.stats_socket.len() > 1
+            || self.socket_path.iter().any(|path| path.is_dir())
+    }
+
+    /// Asks all at once.
+    pub fn reports(&self) -> io::Result<Reports> {
+        let patience = if self.is_fleet() { FLEET_PATIENCE } else { PATIENCE };
+        let members = self.members()?;
+        thread::scope(|scope| {
+            let ask =
+                |path| thread::Builder::new().spawn_scoped(scope, move || fetch(path, patience));
+            let asked =
+                members.values().map(PathBuf::as_path).map(ask).collect::<io::Result<Vec<_>>>()?;
+            let answers = asked.into_iter().map(|thread| thread.join().expect("it does not panic"));
+            Ok(members.keys().map(|path| path.display().to_string()).zip(answers).collect())
+        })
+    }
+
+    /// The statistics socket of each. In a directory no other socket is touched, since it would take
+    /// a connection for a front end's.
+    fn members(&self) -> io::Result<BTreeMap<PathBuf, PathBuf>> {
+        let mut members =
+            BTreeMap::from_iter(self.stats_socket.iter().map(|path| (path.clone(), path.clone())));
+        for path in &self.socket_path {
+            if !path.is_dir() {
+                members.insert(path.clone(), stats_path(path));
+                continue;
+            }
+            let unreadable =
+                |error| io::Error::other(format!("cannot list {}: {error}", path.display()));
+            for entry in fs::read_dir(path).map_err(unreadable)?.flatten() {
+                let (file, served) = (entry.path(), entry.path().with_extension(""));
+                if file == stats_path(&served)
+                    && entry.file_type().is_ok_and(|kind| kind.is_socket())
+                {
+                    members.insert(served, file);
+                }
+            }
+        }
+        Ok(members)
+    }
+}
+
+/// A stopped backend's backlog fills up in the end, so the connection needs a time limit too.
+fn connect(path: &Path, patience: Duration) -> io::Result<UnixStream> {
+    let socket =
+        UnixStream::from(rustix::net::socket(AddressFamily::UNIX, SocketType::STREAM, None)?);
+    socket.set_write_timeout(Some(patience))?;
+    socket.set_read_timeout(Some(patience))?;
+    rustix::net::connect(&socket, &SocketAddrUnix::new(path)?)?;
+    Ok(socket)
+}
+
+pub fn fetch(path: &Path, patience: Duration) -> Result<Report, String> {
+    let (shown, mut json) = (path.display(), Vec::new());
+    let read =
+        connect(path, patience).and_then(|socket| socket.take(MAX_REPORT).read_to_end(&mut json));
+    read.map_err(|error| match error.kind() {
+        io::ErrorKind::PermissionDenied => {
+            format!("no permission for {shown}; run as the backend's user or in its --socket-group")
+        }
+        io::ErrorKind::WouldBlock => {
+            format!("the backend on {shown} does not answer; is it stopped?")
+        }
+        _ => format!(
+            "no backend answers on {shown}: {error}; pass the --socket-path of one that runs"
+        ),
+    })?;
+    serde_json::from_slice(&json).map_err(|error| {
+        format!("{shown} sent no statistics ({error}); is it a backend's statistics socket?")
+    })
+}
