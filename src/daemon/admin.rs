@@ -102,28 +102,33 @@ pub fn greet(socket: &UnixStream, patience: Duration) -> io::Result<(i32, Uid)> 
     Ok((peer.pid(), peer.uid().into()))
 }
 
-/// Sends a request to the backend that serves `socket_path`.
-pub fn ask(socket_path: &Path, request: &Request) -> Result<UnixStream, Error> {
+/// Sends a request to the backend that serves `socket_path`. Returns with that one's user.
+pub fn ask(
+    socket_path: &Path,
+    stats_socket: Option<&Path>,
+    request: &Request,
+) -> Result<(UnixStream, Uid), Error> {
     let socket = UnixStream::connect(admin_path(socket_path)).map_err(|source| {
-        let path = socket_path.into();
+        let (path, stats) =
+            (socket_path.into(), stats_socket.map_or(stats_path(socket_path), Into::into));
         match source.kind() {
             io::ErrorKind::PermissionDenied => Error::NotAdmin(path),
-            _ if UnixStream::connect(stats_path(socket_path)).is_ok() => Error::TooOld(path),
+            _ if UnixStream::connect(stats).is_ok() => Error::TooOld(path),
             _ => Error::NoBackend { path, source },
         }
     })?;
     // The backend may be waiting for another that has asked.
-    greet(&socket, 4 * PATIENCE).map_err(Error::Admin)?;
+    let (_, user) = greet(&socket, 4 * PATIENCE).map_err(Error::Admin)?;
     match parcel::send(&socket, request) {
         // A refusal may come before the request has gone.
         Err(error) if error.kind() != io::ErrorKind::BrokenPipe => Err(Error::Admin(error)),
-        _ => Ok(socket),
+        _ => Ok((socket, user)),
     }
 }
 
 /// The `set` command.
 pub fn set_limits(socket_path: &Path, changes: LimitChanges) -> Result<(), Error> {
-    let socket = ask(socket_path, &Request::Set(changes))?;
+    let (socket, _) = ask(socket_path, None, &Request::Set(changes))?;
     parcel::receive::<Answer<()>>(&socket).map_err(Error::Admin)?.map_err(Error::Refused)
 }
 

@@ -13,7 +13,7 @@ use nix::unistd::Uid;
 
 use super::Error;
 use super::socket::{FrontEnds, Listener, Sockets};
-use crate::stats::{ControlStats, Journal, Modes, Report};
+use crate::stats::{Modes, Report};
 use crate::vhost::{Connection, Device, Progress};
 
 /// The time between looks at something that cannot be waited for.
@@ -112,6 +112,11 @@ impl Control {
                 }
             }
         }
+    }
+
+    pub fn is_told_to_stop(&self) -> bool {
+        poll(&mut [PollFd::new(self.signals.as_fd(), PollFlags::POLLIN)], PollTimeout::ZERO)
+            == Ok(1)
     }
 
     fn stop(&mut self) -> Result<(), Error> {
@@ -223,10 +228,7 @@ impl Control {
             uptime_seconds: self.uptime().as_secs_f64(),
             modes: Modes { rate_to_guest, rate_from_guest, ..self.modes.clone() },
             front_end: self.connection.as_ref().map(Connection::summary),
-            control: ControlStats {
-                log_lines_lost: Journal::lost_lines(),
-                ..self.device.stats.clone()
-            },
+            control: self.device.control_stats(),
             tap: self.device.tap_stats()?,
             pairs: self.device.pair_stats(),
         };

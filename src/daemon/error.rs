@@ -46,6 +46,8 @@ pub enum Error {
         "the running backend has {tap} with {pairs} queue pair(s); pass the same --tap and --queue-pairs"
     )]
     OtherDevice { tap: String, pairs: usize },
+    #[error("a signal has ended the take-over, and the running backend carries on")]
+    Interrupted,
     #[error("the front end broke the protocol")]
     FrontEnd,
     #[error(transparent)]

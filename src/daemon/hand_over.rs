@@ -115,6 +115,10 @@ impl Control {
             .and_then(|()| parcel::receive(socket))
             .map_err(Error::Admin)?;
         self.device.load(pairs)?;
+        // Later, a signal would end the only backend that is left.
+        if self.is_told_to_stop() {
+            return Err(Error::Interrupted);
+        }
         parcel::send(socket, &Step::Loaded)
             .and_then(|()| Step::Go.expect(socket))
             .map_err(Error::Admin)?;

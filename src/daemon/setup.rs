@@ -60,11 +60,13 @@ fn start(config: &Config, mut inherited: Inherited, signals: SignalFd) -> Result
 }
 
 fn take_over(config: &Config, path: &Path, signals: SignalFd) -> Result<Control, Error> {
-    let socket = admin::ask(path, &Request::TakeOver { version: VERSION })?;
+    let (socket, owner) =
+        admin::ask(path, config.stats_socket.as_deref(), &Request::TakeOver { version: VERSION })?;
     let (answer, mut files) =
         parcel::receive_with::<Answer<Setup>>(&socket).map_err(Error::Admin)?;
     let setup = answer.map_err(Error::Refused)?;
-    let sockets = Sockets::restore(&setup.sockets, &mut files, path).map_err(Error::Admin)?;
+    let sockets =
+        Sockets::restore(&setup.sockets, &mut files, path, owner).map_err(Error::Admin)?;
     let tap = Tap::restore(&setup.device.tap, &mut files, config.backpressure)?;
     let pairs = tap.queues().len();
     if !matches!(&config.tap, Source::Named { name, queues } if name == tap.name() && usize::from(*queues) == pairs)

@@ -12,7 +12,7 @@ use std::path::{Path, PathBuf};
 use nix::errno::Errno;
 use nix::sys::socket::{self, AddressFamily, SockFlag, SockType, UnixAddr, getsockopt, sockopt};
 use nix::sys::stat::{Mode, umask};
-use nix::unistd::Gid;
+use nix::unistd::{Gid, Uid};
 
 use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
@@ -78,10 +78,20 @@ impl Listener {
         Ok(SavedListener { socket: files.put(&self.socket)?, file })
     }
 
-    fn restore(saved: &SavedListener, files: &mut Files) -> io::Result<Self> {
+    /// The file is removed in the end, so `owner` may name none but a socket of its own.
+    fn restore(saved: &SavedListener, files: &mut Files, owner: Uid) -> io::Result<Self> {
+        let is_theirs = |(path, inode): &(PathBuf, u64)| {
+            fs::symlink_metadata(path).is_ok_and(|file| {
+                file.file_type().is_socket() && (file.uid(), file.ino()) == (owner.as_raw(), *inode)
+            })
+        };
         Ok(Self {
             socket: OwnedFd::from(files.take(saved.socket)?).into(),
-            file: saved.file.as_ref().map(|(path, inode)| (path_of(path), *inode)),
+            file: saved
+                .file
+                .as_ref()
+                .map(|(path, inode)| (path_of(path), *inode))
+                .filter(is_theirs),
             in_charge: false,
         })
     }
@@ -253,9 +263,14 @@ impl Sockets {
         })
     }
 
-    pub fn restore(saved: &SavedSockets, files: &mut Files, path: &Path) -> io::Result<Self> {
+    pub fn restore(
+        saved: &SavedSockets,
+        files: &mut Files,
+        path: &Path,
+        owner: Uid,
+    ) -> io::Result<Self> {
         let mut restore = |saved: &Option<SavedListener>| {
-            saved.as_ref().map(|saved| Listener::restore(saved, files)).transpose()
+            saved.as_ref().map(|saved| Listener::restore(saved, files, owner)).transpose()
         };
         Ok(Self {
             front_ends: restore(&saved.front_ends)?

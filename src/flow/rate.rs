@@ -106,12 +106,8 @@ impl Purse {
     /// What may move, or else when to ask again.
     #[inline]
     pub fn quota(&mut self, now: Instant) -> Result<Quota, Instant> {
+        self.settle(now);
         let Some(bucket) = &self.bucket else { return Ok(Quota::UNLIMITED) };
-        if let Some(debt) = self.spent.checked_sub(self.reserved) {
-            let slice = (bucket.rate.burst / 2).clamp(SLICE / 100, SLICE);
-            (self.due, self.reserved, self.spent) =
-                (bucket.reserve(debt + slice, now), slice, Duration::ZERO);
-        }
         if now < self.due {
             return Err(self.due);
         }
@@ -125,10 +121,23 @@ impl Purse {
         })
     }
 
-    pub fn spend(&mut self, frames: usize, bytes: usize) {
+    /// A debt goes to the account at once, so that it outlives the purse, and idle time pays it.
+    pub fn spend(&mut self, frames: usize, bytes: usize, now: Instant) {
         if let Some(Bucket { rate, .. }) = self.bucket.as_deref() {
             self.spent +=
                 rate.time(if rate.unit == Unit::Bits { 8 * bytes } else { frames } as u64);
+            self.settle(now);
+        }
+    }
+
+    /// Reserves the next slice if the last one is spent.
+    fn settle(&mut self, now: Instant) {
+        if let Some(bucket) = &self.bucket
+            && let Some(debt) = self.spent.checked_sub(self.reserved)
+        {
+            let slice = (bucket.rate.burst / 2).clamp(SLICE / 100, SLICE);
+            (self.due, self.reserved, self.spent) =
+                (bucket.reserve(debt + slice, now), slice, Duration::ZERO);
         }
     }
 }
@@ -152,7 +161,7 @@ mod tests {
             match purse.quota(*now) {
                 Ok(quota) => {
                     let frames = quota.frames.min(quota.bytes.div_ceil(*len)).min(64);
-                    purse.spend(frames, frames * *len);
+                    purse.spend(frames, frames * *len, *now);
                     *bytes += frames * *len;
                 }
                 // It wakes late.
@@ -184,12 +193,22 @@ mod tests {
     }
 
     #[test]
+    fn a_debt_is_paid_by_waiting_and_not_by_a_new_purse() {
+        let start = Instant::now();
+        let bucket = Some(Bucket::new(rate(Unit::Frames, 2), start));
+        let mut purse = Purse::new(bucket.clone(), start);
+        purse.spend(1, 0, start);
+        assert!(Purse::new(bucket, start).quota(start).is_err());
+        assert!(purse.quota(start + Duration::from_millis(500)).is_ok());
+    }
+
+    #[test]
     fn only_the_burst_is_saved_up() {
         let start = Instant::now();
         let mut purse = Purse::new(Some(Bucket::new(rate(Unit::Frames, 10_000), start)), start);
         let later = start + Duration::from_secs(5);
         let batches = std::iter::from_fn(|| {
-            purse.quota(later).ok().inspect(|quota| purse.spend(quota.frames, 0))
+            purse.quota(later).ok().inspect(|quota| purse.spend(quota.frames, 0, later))
         });
         assert_eq!(batches.map(|quota| quota.frames).sum::<usize>(), 100);
     }

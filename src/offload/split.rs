@@ -8,6 +8,9 @@ use super::checksum::Sum;
 use super::layout::{Layout, Marks, TcpFlags};
 use crate::tap::{HEADER_LEN, Header, MAX_FRAME, Offloads};
 
+/// It bounds the work that one frame can cause. Linux's least MSS gives some 1,800 segments.
+const MAX_SEGMENTS: usize = 2048;
+
 /// The unit in which the mean number of segments is kept.
 const ONE: usize = 16;
 
@@ -26,7 +29,7 @@ struct Cut {
 }
 
 impl Cut {
-    /// Returns `None` unless the frame is what its header says.
+    /// Returns `None` unless the frame is what its header says, and has few enough segments.
     fn begin(header: Header, ethernet: &[u8]) -> Option<Self> {
         let (segmentation, layout) = (header.segmentation()?, Layout::of(ethernet)?);
         if segmentation.offload != layout.offload() || ethernet.len() > MAX_FRAME {
@@ -44,7 +47,8 @@ impl Cut {
         let (size, marks) = (segmentation.size, layout.marks(ethernet));
         let following = payload.saturating_sub(1) / size;
         let shared_sum = layout.shared_sum(ethernet);
-        Some(Self { layout, pseudo_header, shared_sum, size, start: 0, marks, following })
+        let cut = Self { layout, pseudo_header, shared_sum, size, start: 0, marks, following };
+        (following < MAX_SEGMENTS).then_some(cut)
     }
 
     /// The present segment. Its checksum is complete, or `partial`.

@@ -15,7 +15,7 @@ use super::session::Session;
 use crate::flow::Health;
 use crate::offload::Coalescing;
 use crate::parcel::Files;
-use crate::stats::{ControlStats, DropReason, PairStats, TapStats, Throttle};
+use crate::stats::{ControlStats, DropReason, Journal, PairStats, TapStats, Throttle};
 use crate::tap::{LinkState, Offloads, SavedTap, Shedding, Tap};
 use crate::worker::{self, Cargo, Limits, Plan, Status, Worker};
 
@@ -72,7 +72,12 @@ impl Device {
     }
 
     pub fn save(&self, files: &mut Files) -> io::Result<SavedDevice> {
-        Ok(SavedDevice { tap: self.tap.save(files)?, stats: self.stats.clone() })
+        Ok(SavedDevice { tap: self.tap.save(files)?, stats: self.control_stats() })
+    }
+
+    pub fn control_stats(&self) -> ControlStats {
+        let log_lines_lost = self.stats.log_lines_lost.saturating_add(Journal::lost_lines());
+        ControlStats { log_lines_lost, ..self.stats.clone() }
     }
 
     /// Pauses the workers, and takes what they hold.

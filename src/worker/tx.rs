@@ -99,13 +99,15 @@ impl<'a> Tx<'a> {
                 break;
             }
             self.ring.suppress_kicks();
-            let quota = self.purse.quota(Instant::now());
+            let now = Instant::now();
+            let quota = self.purse.quota(now);
             self.deadline = quota.err();
             let Ok(quota) = quota else { break };
             self.choose_batch(quota);
             self.write_batch(tap)?;
             let work = self.complete_batch()?;
-            self.purse.spend(work.frames, work.bytes.saturating_sub(work.frames * self.header_len));
+            let bytes = work.bytes.saturating_sub(work.frames * self.header_len);
+            self.purse.spend(work.frames, bytes, now);
             self.stats.took_batch(work.frames);
             self.ring.publish();
             probe!(vhost_user_tap, tx_batch, self.pair, work.frames);

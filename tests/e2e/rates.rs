@@ -18,6 +18,7 @@ on_both_engines!(
 );
 
 once!(
+    a_trickle_goes_on_with_nothing_else_to_wake_the_worker,
     a_limit_releases_the_senders_in_the_end[Backpressure],
     reading_statistics_gives_no_right_to_set
 );
@@ -100,4 +101,11 @@ fn reading_statistics_gives_no_right_to_set(host: &Host) {
     host.sh("chmod 666 tap0.sock.admin");
     refuses(host, &mut as_nobody(host), args, 1, &["own user and root"]);
     assert_eq!(backend.stats().0["modes"]["rate_to_guest"], "1mbit:10ms");
+}
+
+fn a_trickle_goes_on_with_nothing_else_to_wake_the_worker(host: &Host) {
+    let (_backend, wire, mut guest) =
+        plug(host, "--rate-to-guest 4pps --aqm off --stall-timeout off", Driver::default());
+    wire.send_flow(1, 0..4, 60);
+    guest.rx[0].expect(&mut Checker::default(), 4);
 }

@@ -36,6 +36,7 @@ once!(
     limits_pass_on_unless_they_are_given,
     a_successor_that_does_not_fit_is_refused,
     detach_returns_when_the_successor_serves,
+    an_interrupted_successor_leaves_the_old_backend_running,
 );
 register!(a_drivers_choices_pass_on, "", "auto", [], a_drivers_choices_pass_on, Crosvm);
 
@@ -126,8 +127,8 @@ fn a_frame_that_is_half_cut_passes_on(host: &Host) {
     }
 }
 
-/// Passes on one parcel, with its descriptors, and returns its value.
-fn relay(mut from: &UnixStream, mut to: &UnixStream) -> Vec<u8> {
+/// Passes on one parcel, with its descriptors.
+fn relay(mut from: &UnixStream, mut to: &UnixStream) {
     let mut header = [[0; 4]; 2];
     from.read_exact(header.as_flattened_mut()).unwrap();
     let [len, descriptors] = header.map(u32::from_le_bytes);
@@ -155,7 +156,34 @@ fn relay(mut from: &UnixStream, mut to: &UnixStream) -> Vec<u8> {
         outgoing.push(SendAncillaryMessage::ScmRights(&borrowed));
         sendmsg(to, &[IoSlice::new(&bytes[..len])], &mut outgoing, SendFlags::empty()).unwrap();
     }
-    value
+}
+
+/// Starts a successor whose talk goes through the test. Returns the sockets to it and to the old one.
+fn relayed_successor(host: &Host, listener: &UnixListener) -> (Process, [UnixStream; 2]) {
+    let mut command = Backend::command();
+    command
+        .args(["--take-over", "--tap", TAP, "--queue-pairs", "2", "--socket-path"])
+        .arg(host.path("relay"));
+    let successor = Process::spawn(&mut command, host.path("successor.log"));
+    let new = listener.accept().unwrap().0;
+    (successor, [new, UnixStream::connect(host.path("tap0.sock.admin")).unwrap()])
+}
+
+fn relay_steps(new: &UnixStream, old: &UnixStream, steps: usize) {
+    for (from, to) in [(new, old), (old, new)].into_iter().cycle().take(steps) {
+        relay(from, to);
+    }
+}
+
+fn an_interrupted_successor_leaves_the_old_backend_running(host: &Host) {
+    let (_backend, wire, mut guest) = plug(host, "--queue-pairs 2", Driver::default());
+    let listener = UnixListener::bind(host.path("relay.admin")).unwrap();
+    let (mut successor, [mut new, old]) = relayed_successor(host, &listener);
+    successor.signal(nix::sys::signal::SIGINT);
+    relay_steps(&new, &old, 4);
+    assert_eq!((new.read(&mut [0]).unwrap(), successor.wait().code()), (0, Some(1)));
+    drop(old);
+    guest.exchange(&wire, 60);
 }
 
 /// A relay between the two passes on so many parcels. Then the successor is killed, or hangs.
@@ -167,22 +195,8 @@ fn the_old_backend_carries_on_whatever_step_fails(host: &Host) {
     let failures = (0..5).map(|steps| (steps, true)).chain([(2, false), (4, false)]);
     for ((steps, killed), round) in failures.zip(0..) {
         wire.send_flow(1, 100 * round..100 * (round + 1), 60);
-        let mut command = Backend::command();
-        command
-            .args(["--take-over", "--tap", TAP, "--queue-pairs", "2", "--socket-path"])
-            .arg(host.path("relay"));
-        let successor = Process::spawn(&mut command, host.path("successor.log"));
-        let (new, old) = (
-            listener.accept().unwrap().0,
-            UnixStream::connect(host.path("tap0.sock.admin")).unwrap(),
-        );
-        for step in 0..steps {
-            if step % 2 == 0 {
-                relay(&new, &old)
-            } else {
-                relay(&old, &new)
-            };
-        }
+        let (successor, [new, old]) = relayed_successor(host, &listener);
+        relay_steps(&new, &old, steps);
         if killed {
             drop((successor, old));
         }

@@ -104,6 +104,7 @@ impl Gate {
     pub fn set_quota(&mut self, quota: Result<Quota, Instant>, now: Instant) {
         if std::mem::replace(&mut self.quota, quota).is_err() {
             self.watch.iter_mut().for_each(|watch| watch.excuse(now));
+            self.wake(now);
         }
     }
 

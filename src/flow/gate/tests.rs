@@ -105,7 +105,6 @@ fn a_limit_on_the_rate_stops_intake_until_its_time() {
 
     let now = start + SECOND;
     gate.set_quota(Ok(quota), now);
-    gate.after_progress(Progress::default(), now);
     let grant = gate.grant(now).unwrap();
     assert_eq!((grant.intake, grant.delivery, grant.bytes), (3, 3, 1000));
 }

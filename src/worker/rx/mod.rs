@@ -102,7 +102,7 @@ impl<'s> Rx<'s> {
                 shortage: offered.shortage,
                 waiting: self.waiting.len(),
             };
-            self.purse.spend(delivery.frames, delivery.bytes);
+            self.purse.spend(delivery.frames, delivery.bytes, now);
             self.gate.after_batch(batch, now);
             self.grain.after_batch(batch, self.waiting.mean_segments(), now);
             total.add_batch(intake.work.max(offered.work));

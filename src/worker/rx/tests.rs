@@ -118,7 +118,7 @@ fn only_the_fair_queue_reads_what_the_guest_cannot_take() {
         let mut rx = Rx::new(0, rules(backlog, LimitMode::Auto), Coalescing::OFF, &ends.stats.rx);
         ends.send(&mut rx, &[60; 8]);
         ends.turn(&mut rx);
-        assert_eq!((ends.counts(), rx.wait().tap), ([read, read, 0], read == 8));
+        assert_eq!((ends.counts(), rx.gate.is_stopped()), ([read, read, 0], read == 4));
     }
 }
 

@@ -80,16 +80,19 @@ impl<'s> Waiting<'s> {
         mut guest: Option<&mut Guest<'_>>,
         now: Instant,
     ) -> Offered {
+        let mut queued = Work::default();
         if grant.surplus == Surplus::Queue && self.fair.as_ref().is_some_and(|fair| !fair.is_idle())
         {
-            self.enqueue(guest.as_deref(), now);
+            queued += self.enqueue(guest.as_deref(), now);
         }
-        let offered = guest.as_mut().map(|guest| self.offer(grant, guest, now)).unwrap_or_default();
+        let mut offered =
+            guest.as_mut().map(|guest| self.offer(grant, guest, now)).unwrap_or_default();
         match grant.surplus {
             Surplus::Hold => {}
-            Surplus::Queue => self.enqueue(guest.as_deref(), now),
+            Surplus::Queue => queued += self.enqueue(guest.as_deref(), now),
             Surplus::Discard(reason) => self.discard(reason),
         }
+        offered.work = offered.work.max(queued);
         self.count_changes();
         offered
     }
@@ -141,15 +144,18 @@ impl<'s> Waiting<'s> {
     }
 
     /// Moves the frames in the slots to the fair queue, as `guest` can take them.
-    pub fn enqueue(&mut self, guest: Option<&Guest<'_>>, now: Instant) {
-        let offloads = self.offloads_for(guest);
+    pub fn enqueue(&mut self, guest: Option<&Guest<'_>>, now: Instant) -> Work {
+        let (offloads, mut work) = (self.offloads_for(guest), Work::default());
         while let Some(frame) = self.slots.front() {
             let fair = self.fair.get_or_insert_with(|| FairQueue::new(HEADER_LEN, now));
-            fair.push(self.slots_splitter.part(frame, offloads), now);
+            let part = self.slots_splitter.part(frame, offloads);
+            work.add_frame(part.len());
+            fair.push(part, now);
             if self.slots_splitter.advance() {
                 self.slots.pop();
             }
         }
+        work
     }
 
     /// Takes out all frames. One that is being cut comes as the rest of its segments.

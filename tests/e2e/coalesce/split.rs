@@ -18,6 +18,7 @@ on_both_engines!(
     a_frame_that_was_read_into_the_guest_is_cut_up_after_all,
     intake_stops_for_the_segments_of_one_frame,
     the_fair_queue_counts_segments,
+    a_frame_of_too_many_segments_is_dropped,
 );
 
 once!(a_slow_guest_leaves_the_cutting_to_the_kernel[Backpressure]);
@@ -127,6 +128,16 @@ fn the_fair_queue_counts_segments(host: &Host) {
     backend.wait_until("all wait", |stats| stats.sum("rx/held") == 63);
     guest.rx[0].refill();
     assert!((0..8).any(|_| frame::flow(guest.rx[0].receive().frame()) != 1));
+}
+
+fn a_frame_of_too_many_segments_is_dropped(host: &Host) {
+    let (backend, _, mut guest) = plug(host, ON, Driver::default());
+    for segments in [2049, 2048] {
+        let packet = Packet { segment: Some(8), payload: vec![7; 8 * segments], ..large(1) };
+        Wire::sender(TAP).with_offloads().send(&packet.with_header());
+    }
+    (0..2048).for_each(|_| assert_eq!(guest.rx[0].receive().frame()[54..], [7; 8]));
+    assert_eq!(backend.stats().sum("rx/drops/offload"), 1);
 }
 
 fn a_slow_guest_leaves_the_cutting_to_the_kernel(host: &Host) {
