@@ -1,10 +1,12 @@
-//! Operations on descriptors that the standard library lacks.
+//! Operations on descriptors and processes that the standard library lacks.
 #![allow(unsafe_code)]
 
 use std::fs::File;
 use std::io::{self, IoSliceMut};
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, AsRawFd, FromRawFd, OwnedFd, RawFd};
+use std::os::unix::process::CommandExt;
+use std::process::{ChildStdout, Command};
 
 use nix::fcntl::{FcntlArg, OFlag, fcntl};
 use rustix::net::{RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, ReturnFlags, recvmsg};
@@ -72,4 +74,14 @@ pub fn redirect(owner: &mut impl AsRawFd, file: impl AsFd) -> io::Result<()> {
     let result =
         unsafe { libc::dup3(file.as_fd().as_raw_fd(), owner.as_raw_fd(), libc::O_CLOEXEC) };
     nix::errno::Errno::result(result).map(drop).map_err(Into::into)
+}
+
+/// Starts `command` as an orphan in a session of its own, and returns its output if that is piped.
+pub fn spawn_daemon(mut command: Command) -> io::Result<Option<ChildStdout>> {
+    // SAFETY: with these arguments, daemon(3) calls only fork, _exit and setsid, which are
+    // async-signal-safe.
+    unsafe { command.pre_exec(|| Ok(nix::unistd::daemon(true, true)?)) };
+    let mut go_between = command.spawn()?;
+    go_between.wait()?;
+    Ok(go_between.stdout)
 }

@@ -47,7 +47,11 @@ pub fn run(args: impl IntoIterator<Item = OsString>) -> ExitCode {
 fn execute(cli: Cli, args: &[OsString]) -> Result<ExitCode, Box<dyn Error>> {
     start_logging();
     match cli.command {
-        None if cli.serve.detach => return Ok(detach::run(args)?),
+        None if cli.serve.detach => {
+            // The daemon's exit code is lost, so a bad command line must show here.
+            cli.serve.into_config()?;
+            return Ok(detach::run(args)?);
+        }
         None => daemon::serve(&cli.serve.into_config()?)?,
         Some(Command::Stats(args)) => stats::show(&args)?,
         Some(Command::Set(args)) => daemon::set_limits(&args.socket_path, args.rates.changes())?,
