@@ -18,7 +18,7 @@ pub const TIME: &str = "ns/frame";
 pub const BARE: &str = "bare loop";
 const ROUNDS: u32 = 3;
 
-pub const TESTPMD: &str = "mount -t tmpfs none /run; \
+pub const TESTPMD: &str = "export RUNTIME_DIRECTORY=$(dirname {socket}); \
     exec stdbuf -oL dpdk-testpmd --no-pci --no-huge --no-shconf -m 512 --lcores 0@1,1@1 \
     --vdev net_vhost0,iface={socket} --vdev net_tap0,iface={tap} -- --total-num-mbufs=8192 --no-mlockall --no-flush-rx";
 

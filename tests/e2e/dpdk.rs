@@ -11,8 +11,6 @@ use crate::tools::Tool;
 on_both_engines!(testpmd_returns_every_frame[Tool::Dpdk],);
 
 fn testpmd_returns_every_frame(host: &Host) {
-    // DPDK keeps files under /run, which is private to this test from here on.
-    host.sh("mount -t tmpfs none /run");
     for (options, driver) in [("", ""), ("--rx-limit 4", ",mrg_rxbuf=0,in_order=0")] {
         let backend = Backend::start(host, &lossless(options));
         let device = format!(
@@ -20,6 +18,8 @@ fn testpmd_returns_every_frame(host: &Host) {
             backend.socket.display()
         );
         let mut command = Command::new("dpdk-testpmd");
+        // Or else it keeps its files under /run.
+        command.env("RUNTIME_DIRECTORY", host.path(""));
         command.args([
             "--no-pci",
             "--no-huge",
