@@ -79,12 +79,18 @@ fn a_macvtap_carries_frames(host: &Host) {
     assert_eq!(wire.receive(), frame);
 }
 
-fn a_full_send_buffer_loses_nothing(host: &Host) {
+/// A backend on a macvtap whose send buffer fills. Frames stay charged to it while they wait in
+/// the shaper below, which cuts up those that are larger than its burst.
+pub fn with_small_send_buffer(host: &Host, options: &str) -> Backend {
     let queue = macvtap(host);
     sys::set_tap_send_buffer(&queue, 20_000);
-    // Frames stay charged to the macvtap while they wait in the shaper below it.
-    host.sh("tc qdisc add dev lower root tbf rate 20mbit burst 3000 limit 10m");
-    let backend = Backend::start_on_queues(host, [&queue], "");
+    host.sh("tc qdisc add dev lower root tbf rate 20mbit burst 1600 limit 10m");
+    // A veth keeps the order only of what one CPU sends, and the shaper's timer follows the writer.
+    Backend::start_on_queues(host, [&queue], &format!("--cpus 0 {options}"))
+}
+
+fn a_full_send_buffer_loses_nothing(host: &Host) {
+    let backend = with_small_send_buffer(host, "");
     let (wire, mut guest) = (Wire::duplex("peer"), Guest::connect(&backend));
     let frames: Vec<_> = (0..500).map(outbound).collect();
     frames.iter().for_each(|frame| guest.tx[0].push([0; 10], frame));

@@ -7,10 +7,10 @@ use fastrand::Rng;
 use rig::KernelFeature::Uso;
 use rig::features::*;
 use rig::packet::{Checksum, Packet, tcp};
-use rig::{Backend, Driver, Guest, Host, PATIENCE, TAP, Wire, frame, lab, sys};
+use rig::{Backend, Driver, Guest, Host, PATIENCE, TAP, Wire, frame, lab};
 
 use super::*;
-use crate::attach::macvtap;
+use crate::attach::with_small_send_buffer;
 use crate::common::plug;
 
 on_both_engines!(
@@ -182,11 +182,7 @@ fn a_run_ends_before_it_is_too_long(host: &Host) {
 }
 
 fn a_full_send_buffer_loses_nothing(host: &Host) {
-    let queue = macvtap(host);
-    sys::set_tap_send_buffer(&queue, 20_000);
-    // It holds the frames, and cuts up those that are larger than its burst.
-    host.sh("tc qdisc add dev lower root tbf rate 20mbit burst 1600 limit 10m");
-    let backend = Backend::start_on_queues(host, [&queue], ON);
+    let backend = with_small_send_buffer(host, ON);
     let (wire, mut guest) = (Wire::duplex("peer"), Guest::connect(&backend));
     let sent = Vec::from_iter((0..600).map(|n| segment(n / 3 % 2, n / 6 * 3 + n % 3, 1000)));
     sent.iter().for_each(|packet| guest.tx[0].push([0; 10], &packet.build().1));
