@@ -2,6 +2,7 @@
 
 use std::io::{self, Write};
 use std::os::fd::AsFd;
+use std::os::unix::net::UnixStream;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -34,7 +35,7 @@ pub struct Control {
     news: Arc<EventFd>,
     /// The vhost-user socket or another stays readable although nothing can be done.
     front_end_blocked: bool,
-    pub listeners_blocked: bool,
+    listeners_blocked: bool,
     /// The connection wants another look even if nothing comes.
     settling: bool,
 }
@@ -216,13 +217,17 @@ impl Control {
         }
     }
 
-    fn send_stats(&mut self) -> Result<(), Error> {
-        let accepted = self.sockets.stats.as_ref().map_or(Ok(None), Listener::accept);
+    /// A listener that fails stays readable, so the next wait leaves the listeners out.
+    pub fn accept(&mut self, listener: fn(&Sockets) -> &Option<Listener>) -> Option<UnixStream> {
+        let accepted = listener(&self.sockets).as_ref()?.accept();
         self.listeners_blocked |= accepted.is_err();
-        let Ok(Some(mut reader)) = accepted else { return Ok(()) };
+        accepted.ok()?
+    }
+
+    fn send_stats(&mut self) -> Result<(), Error> {
+        let Some(mut reader) = self.accept(|sockets| &sockets.stats) else { return Ok(()) };
         let [rate_to_guest, rate_from_guest] =
-            [&self.device.limits.to_guest, &self.device.limits.from_guest]
-                .map(|bucket| bucket.as_ref().map(|bucket| bucket.rate.to_string()));
+            self.device.limits.rates().map(|rate| rate.as_ref().map(ToString::to_string));
         let report = Report {
             version: env!("CARGO_PKG_VERSION").into(),
             uptime_seconds: self.uptime().as_secs_f64(),

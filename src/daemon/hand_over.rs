@@ -6,7 +6,6 @@ use std::time::Instant;
 
 use super::admin::{self, Answer, Remainder, Request, Setup, Step, VERSION};
 use super::control::Control;
-use super::socket::Listener;
 use super::{Error, LimitChanges, RateSetting};
 use crate::flow::Bucket;
 use crate::parcel::{self, Files};
@@ -15,9 +14,7 @@ use crate::vhost::{DeviceControl, Scope};
 impl Control {
     /// Serves one request. Returns true if a successor has taken over.
     pub fn serve_admin(&mut self) -> Result<bool, Error> {
-        let accepted = self.sockets.admin.as_ref().map_or(Ok(None), Listener::accept);
-        self.listeners_blocked |= accepted.is_err();
-        let Ok(Some(socket)) = accepted else { return Ok(false) };
+        let Some(socket) = self.accept(|sockets| &sockets.admin) else { return Ok(false) };
         let asked = admin::greet(&socket, admin::PATIENCE).and_then(|(pid, user)| {
             if !user.is_root() && user != self.user {
                 return Err(io::Error::other("only its own user and root may ask"));
@@ -66,9 +63,9 @@ impl Control {
     }
 
     fn save(&self) -> io::Result<(Setup, Files)> {
-        let (mut files, limits) = (Files::default(), &self.device.limits);
-        let [to_guest, from_guest] = [&limits.to_guest, &limits.from_guest]
-            .map(|bucket| bucket.as_ref().map(|bucket| RateSetting::Limit(bucket.rate)));
+        let mut files = Files::default();
+        let [to_guest, from_guest] =
+            self.device.limits.rates().map(|rate| rate.map(RateSetting::Limit));
         let setup = Setup {
             version: VERSION,
             uptime: self.uptime(),

@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use vhost_user_backend::VringMutex;
 use vm_memory::GuestMemoryMmap;
 
-use crate::flow::Bucket;
+use crate::flow::{Bucket, Rate};
 use crate::ring::DirtyLog;
 use crate::tap::Offloads;
 
@@ -46,6 +46,13 @@ pub struct RingPlan {
 pub struct Limits {
     pub to_guest: Option<Arc<Bucket>>,
     pub from_guest: Option<Arc<Bucket>>,
+}
+
+impl Limits {
+    /// Towards the guest, and from it.
+    pub fn rates(&self) -> [Option<Rate>; 2] {
+        [&self.to_guest, &self.from_guest].map(|bucket| bucket.as_ref().map(|bucket| bucket.rate))
+    }
 }
 
 /// The default has no rings: frames from the TAP wait.
