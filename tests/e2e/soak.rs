@@ -1,12 +1,18 @@
 //! Checked traffic both ways under random faults. `tests/soak` runs it at length.
 //!
 //! Each round starts a burst in each direction, injects a fault while they are on their way, and
-//! then settles up: every frame has arrived in order and intact, or its loss is explained.
+//! then settles up: every frame has arrived in order and intact, or its loss is explained. The
+//! rig's final check shows that those which the kernel purged never reached the backend.
+//!
+//! An upgrade would hide a leak, so one process serves the whole second half.
 
+use std::collections::BTreeMap;
+use std::ops::AddAssign;
 use std::thread;
 use std::time::{Duration, Instant};
 
 use fastrand::Rng;
+use itertools::Itertools;
 use nix::sys::signal::SIGCONT;
 use rig::KernelFeature::Backpressure;
 use rig::features::*;
@@ -44,7 +50,7 @@ fn random_driver(random: &mut Rng) -> Driver {
     }
 }
 
-#[derive(Clone, Copy, Debug, VariantArray)]
+#[derive(Clone, Copy, Debug, Eq, Ord, PartialEq, PartialOrd, VariantArray)]
 enum Fault {
     PauseGuest,
     FreezeBackend,
@@ -59,6 +65,59 @@ enum Fault {
 }
 
 use Fault::*;
+
+/// What became of the frames of some rounds.
+#[derive(Clone, Copy, Debug, Default)]
+struct Tally {
+    rounds: u64,
+    arrived: u64,
+    /// Dropped, and counted under a reason.
+    dropped: u64,
+    /// Removed from a ring or a qdisc by the kernel, which counts none.
+    purged: u64,
+}
+
+impl AddAssign for Tally {
+    fn add_assign(&mut self, other: Self) {
+        self.rounds += other.rounds;
+        self.arrived += other.arrived;
+        self.dropped += other.dropped;
+        self.purged += other.purged;
+    }
+}
+
+/// What a leak would make grow.
+#[derive(Clone, Copy, Debug)]
+struct Footprint {
+    kib: u64,
+    descriptors: usize,
+    mappings: usize,
+}
+
+impl Footprint {
+    fn of(backend: &Backend) -> Self {
+        Self {
+            kib: backend.own_memory() >> 10,
+            descriptors: backend.descriptors(),
+            mappings: backend.mappings(),
+        }
+    }
+
+    fn max(self, other: Self) -> Self {
+        Self {
+            kib: self.kib.max(other.kib),
+            descriptors: self.descriptors.max(other.descriptors),
+            mappings: self.mappings.max(other.mappings),
+        }
+    }
+
+    /// The margins are for the allocator, and for a client that is just being served.
+    fn has_outgrown(self, earlier: Self) -> bool {
+        self.kib > earlier.kib + 1024
+            || self.descriptors > earlier.descriptors + 4
+            || self.mappings > earlier.mappings + 8
+    }
+}
 
 struct Soak<'a> {
     host: &'a Host,
@@ -125,8 +184,7 @@ impl Soak<'_> {
         matches!(fault, Reconnect | ChangePairs)
     }
 
-    /// Returns the frames that arrived, those that were counted as lost, and the other lost ones.
-    fn round(&mut self, fault: Option<Fault>) -> [u64; 3] {
+    fn round(&mut self, fault: Option<Fault>) -> Tally {
         let before = self.backend.stats();
         (self.received, self.sent) = Default::default();
         let (count, len) = (self.random.u64(BURST / 2..=BURST), self.random.usize(60..=1514));
@@ -153,10 +211,12 @@ impl Soak<'_> {
                 markers + soak.backend.stats().losses() - losses == 64
             });
         }
-        let counted = losses - before.losses();
+        let dropped = losses - before.losses();
         (0..count).for_each(|_| self.sent.check(&self.wire.receive()));
-        assert!(self.sent.gaps == 0 && (disruptive || counted == 0), "{fault:?} lost frames");
-        [self.received.frames + count, counted, count - self.received.frames - counted]
+        assert!(self.sent.gaps == 0 && (disruptive || dropped == 0), "{fault:?} lost frames");
+        let purged = (count - self.received.frames).checked_sub(dropped);
+        let purged = purged.expect("no more drops are counted than frames are missing");
+        Tally { rounds: 1, arrived: self.received.frames + count, dropped, purged }
     }
 
     /// `done` is also told how many markers have come.
@@ -200,29 +260,32 @@ fn random_faults_lose_nothing_unexplained(host: &Host) {
         flow: 0,
     };
 
-    let ([mut arrived, mut counted, mut uncounted], mut injected, mut early_memory) =
-        ([0; 3], 0, None);
-    while arrived < frames || injected < faults {
-        let fault = soak
-            .random
-            .choice(Fault::VARIANTS)
-            .copied()
-            .filter(|_| injected * frames <= arrived * faults);
-        injected += u64::from(fault.is_some());
-        let round = soak.round(fault);
-        [arrived, counted, uncounted] =
-            [arrived + round[0], counted + round[1], uncounted + round[2]];
-        // A successor starts small, so this is the most in the first half.
-        if injected <= faults / 2 {
-            early_memory = early_memory.max(Some(soak.backend.own_memory()));
+    let (mut total, mut injected) = (Tally::default(), 0);
+    let mut by_fault = BTreeMap::<Fault, Tally>::new();
+    let mut early = Footprint::of(&soak.backend);
+    while total.arrived < frames || injected < faults {
+        if injected >= faults || injected * frames > total.arrived * faults {
+            total += soak.round(None);
+            continue;
+        }
+        let first_half = injected < faults / 2;
+        let allowed = Fault::VARIANTS.iter().filter(|fault| first_half || **fault != Upgrade);
+        let fault = *soak.random.choice(allowed.collect::<Vec<_>>()).unwrap();
+        let round = soak.round(Some(fault));
+        total += round;
+        *by_fault.entry(fault).or_default() += round;
+        injected += 1;
+        if first_half {
+            early = early.max(Footprint::of(&soak.backend));
         }
     }
-    let (early, late) = (early_memory.unwrap(), soak.backend.own_memory());
+    let late = Footprint::of(&soak.backend);
+    let details =
+        by_fault.iter().map(|(fault, tally)| format!("  {fault:?}: {tally:?}")).join("\n");
     println!(
-        "seed {seed}: {arrived} frames intact and in order, {injected} faults; {counted} frames dropped and counted, \
-         {uncounted} purged by the kernel in a fault; memory {} KiB halfway and {} KiB at the end",
-        early >> 10,
-        late >> 10
+        "{}, seed {seed}, {injected} faults: {total:?}\n{details}\n  \
+         the most in the first half: {early:?}\n  at the end: {late:?}",
+        thread::current().name().unwrap()
     );
-    assert!(late < early + (1 << 20));
+    assert!(!late.has_outgrown(early), "the backend leaks");
 }

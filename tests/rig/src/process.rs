@@ -92,6 +92,16 @@ impl Process {
         self.status("RssAnon").trim_end_matches(" kB").parse::<u64>().unwrap() << 10
     }
 
+    /// How many descriptors it has open.
+    pub fn descriptors(&self) -> usize {
+        fs::read_dir(format!("/proc/{}/fd", self.pid())).unwrap().count()
+    }
+
+    /// How many mappings its address space has.
+    pub fn mappings(&self) -> usize {
+        fs::read_to_string(format!("/proc/{}/maps", self.pid())).unwrap().lines().count()
+    }
+
     /// The file `name` of each of its threads.
     pub fn threads(&self, name: &str) -> Vec<String> {
         let threads = fs::read_dir(format!("/proc/{}/task", self.pid())).unwrap();
