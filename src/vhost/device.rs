@@ -19,8 +19,11 @@ use crate::stats::{ControlStats, DropReason, Journal, PairStats, TapStats, Throt
 use crate::tap::{LinkState, Offloads, SavedTap, Shedding, Tap};
 use crate::worker::{self, Cargo, Limits, Plan, Status, Worker};
 
-/// A qdisc refills the TAP's ring in a softirq, which may lag. It gets this many chances to empty.
-const DRAIN_ROUNDS: usize = 20;
+/// A qdisc refills the TAP's ring in a softirq, so a round of draining may yield only one ring's
+/// worth. This many pass 16,384 frames through a ring of 4.
+const DRAIN_ROUNDS: usize = 4096;
+/// The softirq may lag. A backlog that does not shrink for this many rounds is shaped or still fed.
+const FRUITLESS_ROUNDS: usize = 20;
 
 /// What a successor needs, besides the workers' cargo. It is a stored format.
 #[derive(Debug, Serialize, Deserialize)]
@@ -193,15 +196,19 @@ impl Device {
         Ok(self.tap.set_shedding(others)?)
     }
 
-    /// Has a pair's worker `read` its queue until the qdisc in front of that is empty.
+    /// Has a pair's worker `read` its queue for as long as that empties the qdisc in front of it.
     fn drain(
         &mut self,
         pair: usize,
         read: impl Fn(&mut Worker) -> Result<(), worker::Error>,
     ) -> Result<(), Fatal> {
+        let (mut lowest, mut fruitless) = (u64::MAX, 0);
         for _ in 0..DRAIN_ROUNDS {
             read(&mut self.workers[pair])?;
-            if self.tap.backlog(pair)? == 0 {
+            let backlog = self.tap.backlog(pair)?;
+            fruitless = if backlog < lowest { 0 } else { fruitless + 1 };
+            lowest = lowest.min(backlog);
+            if backlog == 0 || fruitless == FRUITLESS_ROUNDS {
                 break;
             }
         }

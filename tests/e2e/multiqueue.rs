@@ -15,6 +15,7 @@ on_both_engines!(
     a_disabled_pair_counts_what_it_discards,
     a_backlog_is_counted_when_a_lower_pair_is_disabled_first[Backpressure],
     disabling_a_middle_pair_costs_the_last_one_nothing,
+    a_backlog_behind_a_short_ring_is_not_purged[Backpressure],
     a_disabled_first_pair_holds_no_sender,
 );
 
@@ -122,7 +123,15 @@ fn set_enabled(guest: &Guest, pair: usize, enabled: bool) {
 }
 
 fn disabling_a_middle_pair_costs_the_last_one_nothing(host: &Host) {
-    let (backend, wire, mut guest) = plug(host, "--queue-pairs 3", pairs(3));
+    disable_a_middle_pair(host, "--queue-pairs 3");
+}
+
+fn a_backlog_behind_a_short_ring_is_not_purged(host: &Host) {
+    disable_a_middle_pair(host, "--queue-pairs 3 --txqueuelen 4 --qdisc pfifo");
+}
+
+fn disable_a_middle_pair(host: &Host, options: &str) {
+    let (backend, wire, mut guest) = plug(host, options, pairs(3));
     let flows = flows(&wire, &mut guest);
     let before = backend.stats().sum("rx/frames");
     let sender = Wire::sender(TAP).unlimited();
