@@ -1,8 +1,9 @@
 //! Checked traffic both ways under random faults. `tests/soak` runs it at length.
 //!
 //! Each round starts a burst in each direction, injects a fault while they are on their way, and
-//! then settles up: every frame has arrived in order and intact, or its loss is explained. The
-//! rig's final check shows that those which the kernel purged never reached the backend.
+//! then settles up: every frame has arrived in order and intact, or its drop is counted. Only a ring
+//! that shrinks makes the kernel purge some, and the rig's final check shows that those never
+//! reached the backend.
 //!
 //! An upgrade would hide a leak, so one process serves the whole second half.
 
@@ -216,6 +217,7 @@ impl Soak<'_> {
         assert!(self.sent.gaps == 0 && (disruptive || dropped == 0), "{fault:?} lost frames");
         let purged = (count - self.received.frames).checked_sub(dropped);
         let purged = purged.expect("no more drops are counted than frames are missing");
+        assert!(purged == 0 || fault == Some(ChangeRing), "{fault:?} left {purged} uncounted");
         Tally { rounds: 1, arrived: self.received.frames + count, dropped, purged }
     }
 
