@@ -161,7 +161,15 @@ impl Control {
             .filter_map(|(source, fd)| Some((source, PollFd::new(fd?, PollFlags::POLLIN))));
         let (sources, mut polled): (Vec<_>, Vec<_>) = watched.unzip();
         let retry = front_end.is_none() || !listening || self.settling;
-        match poll(&mut polled, if retry { RETRY_MS.into() } else { PollTimeout::NONE }) {
+        let timeout = match self.connection.as_ref().and_then(Connection::review_at) {
+            _ if retry => RETRY_MS.into(),
+            // `poll` would round down, and return just too early.
+            Some(at) => (at.saturating_duration_since(Instant::now()) + Duration::from_millis(1))
+                .try_into()
+                .unwrap_or(PollTimeout::MAX),
+            None => PollTimeout::NONE,
+        };
+        match poll(&mut polled, timeout) {
             Ok(_) | Err(Errno::EINTR) => {}
             Err(errno) => return Err(errno.into()),
         }

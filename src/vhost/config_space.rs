@@ -2,6 +2,7 @@
 
 use std::fs::File;
 use std::io::Write;
+use std::ops::Range;
 
 use vhost::vhost_user::message::BackendReq;
 use virtio_bindings::virtio_net::VIRTIO_NET_S_LINK_UP;
@@ -9,25 +10,36 @@ use virtio_bindings::virtio_net::VIRTIO_NET_S_LINK_UP;
 use super::message::VERSION;
 use crate::tap::LinkState;
 
+/// Virtio 1.2, 5.1.4: where `mtu` is in `struct virtio_net_config`.
+const MTU_FIELD: Range<usize> = 10..12;
+
 pub struct ConfigSpace {
     pub mac: [u8; 6],
     pairs: u16,
     link: LinkState,
     /// The MTU that the driver has been told, which must not change under it.
     pub mtu: u16,
+    /// A front end that has never read it has given the driver an MTU of its own, or none.
+    pub mtu_was_read: bool,
     /// Where the front end takes the backend's requests.
     pub channel: Option<File>,
 }
 
 impl ConfigSpace {
     pub fn new(mac: [u8; 6], pairs: u16, link: LinkState) -> Self {
-        Self { mac, pairs, link, mtu: link.mtu, channel: None }
+        Self { mac, pairs, link, mtu: link.mtu, mtu_was_read: false, channel: None }
+    }
+
+    /// The MTU that the front end has last read, if it has.
+    pub fn mtu_given(&self) -> Option<u16> {
+        self.mtu_was_read.then_some(self.mtu)
     }
 
     /// Fields of features that are not offered read as zero.
     pub fn read(&mut self, offset: usize, len: usize, driver_runs: bool) -> Vec<u8> {
-        if !driver_runs {
-            self.mtu = self.link.mtu;
+        let has_mtu = offset < MTU_FIELD.end && MTU_FIELD.start < offset.saturating_add(len);
+        if has_mtu && !(driver_runs && self.mtu_was_read) {
+            (self.mtu, self.mtu_was_read) = (self.link.mtu, true);
         }
         let status = u16::from(self.link.up) * u16::try_from(VIRTIO_NET_S_LINK_UP).unwrap_or(0);
         let words = [status, self.pairs, self.mtu].map(u16::to_le_bytes);

@@ -24,6 +24,7 @@ use vhost::vhost_user::{
 use super::descriptors::{notifier, notify};
 use super::error::{Fatal, Violation};
 use super::message::{Message, Peeked, Scope, VERSION};
+use super::rings::Part;
 use super::saved::SavedSession;
 use super::session::Session;
 use super::{announce, memory};
@@ -39,13 +40,16 @@ const PATIENCE: Duration = Duration::from_secs(5);
 /// QEMU changes a memory region by removing it and adding it again. Workers that ran in between
 /// would find good buffers outside memory, so after a removal they wait this long for the rest.
 const SETTLING: Duration = Duration::from_millis(40);
+/// A front end changes its rings with a run of messages. After this much silence, it has left them
+/// as it means to. Frames wait meanwhile, and the default `--stall-timeout` lets them for as long.
+const SILENCE: Duration = Duration::from_secs(2);
 /// The least MTU that virtio allows.
 const MIN_MTU: u16 = 68;
 
 /// The state of a connection after `serve`.
 #[derive(Debug)]
 pub enum Progress {
-    /// Call again when the socket is readable.
+    /// Call again when the socket is readable, or at [`Connection::review_at`].
     Served,
     /// Call again when the socket is readable, or else shortly.
     Settling,
@@ -80,6 +84,8 @@ pub struct Connection {
     waiting_since: Option<Instant>,
     /// Until then, the workers stay paused unless another message comes.
     settling_until: Option<Instant>,
+    /// When to look at the rings as the front end has left them, unless it changes them before.
+    review_at: Option<Instant>,
     /// The control ring on which the driver has made its choices.
     control_ring: Option<RingId>,
 }
@@ -97,6 +103,7 @@ impl Connection {
             session,
             waiting_since: None,
             settling_until: None,
+            review_at: None,
             control_ring: None,
         })
     }
@@ -130,12 +137,18 @@ impl Connection {
         }
         connection.socket = OwnedFd::from(files.take(saved.socket)?).into();
         sys::redirect(&mut connection.decoder, &connection.socket)?;
+        connection.review_at = Some(Instant::now() + SILENCE);
         Ok(connection)
     }
 
     /// Resumes the paused workers.
     pub fn resume(&self, device: &mut impl DeviceControl) -> Result<(), Fatal> {
         device.follow(&self.session())
+    }
+
+    /// When `serve` has work even if nothing comes.
+    pub fn review_at(&self) -> Option<Instant> {
+        self.review_at
     }
 
     pub fn summary(&self) -> FrontEnd {
@@ -189,7 +202,7 @@ impl Connection {
     /// Handles the next message, if it is all there. Never waits for the front end.
     pub fn serve(&mut self, device: &mut impl DeviceControl) -> Result<Progress, Fatal> {
         let message = match Message::peek(&self.socket) {
-            Ok(Peeked::Nothing) if self.settling_until.is_none() => return Ok(Progress::Served),
+            Ok(Peeked::Nothing) if self.settling_until.is_none() => return self.review(device),
             Ok(Peeked::Nothing) => return self.settle(device),
             Ok(Peeked::Closed) => return Ok(Progress::Closed),
             Ok(Peeked::Partial) => return Ok(self.wait("it stopped in the middle of a message")),
@@ -202,9 +215,17 @@ impl Connection {
         self.waiting_since = None;
         log::debug!("front end: {:?}", message.request);
 
-        device.pause(message.scope(&self.socket))?;
+        let (scope, mtu) = (message.scope(&self.socket), self.session().format().mtu);
+        device.pause(scope)?;
+        if scope != Scope::Nobody {
+            self.review_at = Some(Instant::now() + SILENCE);
+        }
         match self.apply(message, device) {
             Ok(()) => {
+                // GET_CONFIG pauses no worker, and yet may have given the driver its MTU.
+                if self.session().format().mtu != mtu {
+                    device.pause(Scope::Everybody)?;
+                }
                 let removal = message.request == FrontendReq::REM_MEM_REG;
                 self.settling_until = removal.then(|| Instant::now() + SETTLING);
                 self.settle(device)
@@ -214,6 +235,26 @@ impl Connection {
                 Ok(Progress::Broken(format!("{:?}: {}", message.request, describe(error))))
             }
         }
+    }
+
+    /// Once the front end is silent, ends a pause that holds for only some rings, and says which
+    /// rings cannot start.
+    fn review(&mut self, device: &mut impl DeviceControl) -> Result<Progress, Fatal> {
+        if self.review_at.take_if(|at| *at <= Instant::now()).is_none() {
+            return Ok(Progress::Served);
+        }
+        let mut session = self.session();
+        let (rings, common) = session.rings_mut();
+        for (ring, parts) in rings.take_incomplete(common) {
+            let parts = Vec::from_iter(parts.iter().map(Part::to_string)).join(", ");
+            device.warn(format_args!("ring {ring} is enabled and cannot start; it lacks {parts}"));
+        }
+        if rings.is_partly_suspended() {
+            rings.disable_suspended_receivers();
+            device.pause(Scope::Everybody)?;
+            device.follow(&session)?;
+        }
+        Ok(Progress::Served)
     }
 
     fn settle(&mut self, device: &mut impl DeviceControl) -> Result<Progress, Fatal> {

@@ -11,7 +11,7 @@ use super::error::Fatal;
 use super::features::Card;
 use super::health::{Change, HealthLog};
 use super::message::Scope;
-use super::session::Session;
+use super::session::{QueueUse, Session};
 use crate::flow::Health;
 use crate::offload::Coalescing;
 use crate::parcel::Files;
@@ -230,9 +230,9 @@ impl DeviceControl for Device {
         self.accepted = session.offloads();
         self.update_offloads()?;
         for pair in 1..self.workers.len() {
-            match (self.tap.is_attached(pair), session.receives_on(pair)) {
-                (false, true) => self.tap.set_attached(pair, true)?,
-                (true, false) => self.retire(pair, DropReason::QueueDisabled)?,
+            match (self.tap.is_attached(pair), session.queue_use(pair)) {
+                (false, QueueUse::Attach) => self.tap.set_attached(pair, true)?,
+                (true, QueueUse::Detach) => self.retire(pair, DropReason::QueueDisabled)?,
                 _ => {}
             }
         }

@@ -17,14 +17,8 @@ pub enum Violation {
     RingSize(u32),
     #[error("ring base {0} is not a 16-bit index")]
     RingBase(u32),
-    #[error("the ring is started before its size and addresses are set")]
-    RingIncomplete,
     #[error("a ring is misaligned")]
     RingAlignment,
-    #[error(
-        "ring address {0:#x} is not in shared memory; share the guest's memory, in QEMU with -object memory-backend-memfd,share=on"
-    )]
-    RingUnshared(u64),
     #[error("a ring without a kick descriptor would have to be polled, which is not supported")]
     NoKick,
     #[error("the descriptor is not an eventfd")]

@@ -15,9 +15,11 @@ use vhost::vhost_user::{
 use super::error::Violation;
 use super::features::{Features, PROTOCOL};
 use super::memory::{self, MAX_REGIONS, MemoryTable};
+use super::rings::{Common, Rings, Vring};
 use super::session::Session;
-use super::vring::{Enablement, Vring};
 use crate::ring::DirtyLog;
+
+type Checked<T> = std::result::Result<T, Violation>;
 
 fn unsupported<T>() -> Result<T> {
     Err(Violation::Unsupported.into())
@@ -31,9 +33,20 @@ fn require_offered(bits: u64, offered: u64) -> Result<()> {
 }
 
 impl Session {
-    /// A ring that failed for want of memory may work now.
-    fn memory_changed(&self) {
-        self.rings.iter().for_each(Vring::revive);
+    fn change_ring<T>(
+        &mut self,
+        index: impl Into<u32>,
+        change: impl FnOnce(&mut Vring) -> Checked<T>,
+    ) -> Result<T> {
+        self.change_rings(|rings, common| rings.change(index.into(), common, change))
+    }
+
+    fn change_rings<T>(
+        &mut self,
+        change: impl FnOnce(&mut Rings, Common<'_>) -> Checked<T>,
+    ) -> Result<T> {
+        let (rings, common) = self.rings_mut();
+        Ok(change(rings, common)?)
     }
 }
 
@@ -42,9 +55,9 @@ impl VhostUserBackendReqHandlerMut for Session {
         Ok(())
     }
 
-    /// Deprecated. The specification suggests disabling all rings.
     fn reset_owner(&mut self) -> Result<()> {
-        self.rings.iter_mut().for_each(|ring| ring.enablement = Enablement::Parked);
+        let (rings, common) = self.rings_mut();
+        rings.reset(common);
         Ok(())
     }
 
@@ -55,7 +68,7 @@ impl VhostUserBackendReqHandlerMut for Session {
     fn set_features(&mut self, bits: u64) -> Result<()> {
         require_offered(bits, self.offered.bits())?;
         self.features = Some(Features::from_bits_truncate(bits));
-        Ok(())
+        self.change_rings(Rings::follow_features)
     }
 
     fn get_protocol_features(&mut self) -> Result<VhostUserProtocolFeatures> {
@@ -71,7 +84,7 @@ impl VhostUserBackendReqHandlerMut for Session {
     /// Most front ends take this as a count of rings. QEMU takes it as one of pairs, and so learns
     /// only from a ring that does not exist that it has asked for too many.
     fn get_queue_num(&mut self) -> Result<u64> {
-        Ok(self.rings.len() as u64)
+        Ok(self.rings.iter().len() as u64)
     }
 
     fn set_mem_table(
@@ -83,7 +96,7 @@ impl VhostUserBackendReqHandlerMut for Session {
         let mut table = MemoryTable::default();
         regions.iter().zip(files).try_for_each(|(region, file)| table.add(region, file))?;
         self.memory = table;
-        self.memory_changed();
+        self.change_rings(Rings::follow_memory)?;
         Ok(None)
     }
 
@@ -98,7 +111,7 @@ impl VhostUserBackendReqHandlerMut for Session {
         _postcopy: Option<bool>,
     ) -> Result<Option<RegionBase>> {
         self.memory.add(region, file)?;
-        self.memory_changed();
+        self.change_rings(Rings::follow_memory)?;
         Ok(None)
     }
 
@@ -109,11 +122,11 @@ impl VhostUserBackendReqHandlerMut for Session {
 
     fn set_log_base(&mut self, log: &VhostUserLog, file: File) -> Result<()> {
         self.log = Some(DirtyLog::new(memory::map(file, log.mmap_offset, log.mmap_size)?).into());
-        Ok(())
+        self.change_rings(Rings::advance)
     }
 
     fn set_vring_num(&mut self, index: u32, size: u32) -> Result<()> {
-        Ok(self.ring(index)?.set_size(size)?)
+        self.change_ring(index, |ring| ring.set_size(size))
     }
 
     fn set_vring_addr(
@@ -125,39 +138,40 @@ impl VhostUserBackendReqHandlerMut for Session {
         avail: u64,
         log: u64,
     ) -> Result<()> {
-        let [table, avail, used] =
-            [table, avail, used].map(|address| self.memory.translate(address));
         let log = flags.contains(VhostUserVringAddrFlags::VHOST_VRING_F_LOG).then_some(log);
-        Ok(self.ring(index)?.set_addresses(table?, avail?, used?, log)?)
+        self.change_ring(index, |ring| {
+            ring.set_addresses([table, avail, used], log);
+            Ok(())
+        })
     }
 
     fn set_vring_base(&mut self, index: u32, base: u32) -> Result<()> {
-        Ok(self.ring(index)?.set_base(base)?)
+        self.change_ring(index, |ring| ring.set_base(base))
     }
 
     fn get_vring_base(&mut self, index: u32) -> Result<VhostUserVringState> {
-        let base = self.ring(index)?.stop();
+        let base = self.change_ring(index, |ring| Ok(ring.stop()))?;
         // QEMU frees its log when the device stops, and sends a new one at the next start.
-        if !self.rings.iter().any(Vring::is_started) {
+        if self.rings.iter().all(|ring| ring.kick().is_none()) {
             self.log = None;
         }
         Ok(VhostUserVringState::new(index, base.into()))
     }
 
     fn set_vring_kick(&mut self, index: u8, file: Option<File>) -> Result<()> {
-        Ok(self.ring(index)?.start(file)?)
+        self.change_ring(index, |ring| ring.set_kick(file))
     }
 
     fn set_vring_call(&mut self, index: u8, file: Option<File>) -> Result<()> {
-        Ok(self.ring(index)?.set_call(file)?)
+        self.change_ring(index, |ring| ring.set_call(file))
     }
 
     fn set_vring_err(&mut self, index: u8, file: Option<File>) -> Result<()> {
-        Ok(self.ring(index)?.set_error_fd(file)?)
+        self.change_ring(index, |ring| ring.set_error_fd(file))
     }
 
     fn set_vring_enable(&mut self, index: u32, enable: bool) -> Result<()> {
-        Ok(self.enable(index, enable)?)
+        self.change_rings(|rings, common| rings.enable(index, enable, common))
     }
 
     fn get_config(&mut self, offset: u32, len: u32, _: VhostUserConfigFlags) -> Result<Vec<u8>> {

@@ -81,13 +81,13 @@ impl MemoryTable {
     }
 
     /// The guest's address for one of the front end's.
-    pub fn translate(&self, address: u64) -> Result<u64, Violation> {
+    pub fn translate(&self, address: u64) -> Option<u64> {
         let within = |region: &Placement| {
             let offset =
                 address.checked_sub(region.front_end).filter(|offset| *offset < region.size)?;
             Some(region.guest + offset)
         };
-        self.placements.iter().find_map(within).ok_or(Violation::RingUnshared(address))
+        self.placements.iter().find_map(within)
     }
 }
 

@@ -10,6 +10,7 @@ use std::os::unix::net::UnixStream;
 use rustix::net::RecvFlags;
 use vhost::vhost_user::message::{FrontendReq, MAX_MSG_SIZE, VhostUserHeaderFlag};
 
+use super::rings::FIRST_PAIR;
 use crate::sys::{self, Received};
 
 const HEADER: usize = 12;
@@ -127,10 +128,12 @@ impl Message {
         match (Reach::of(self.request), sys::receive(socket, start.as_flattened_mut(), PEEK)) {
             (Some(Reach::Nothing), _) => Scope::Nobody,
             (Some(Reach::Ring { index_mask }), Ok(Received { len: 16, .. })) => {
-                match (self.request, u32::from_ne_bytes(start[3]) & index_mask) {
-                    // It may park the rings of other pairs.
-                    (FrontendReq::SET_VRING_ENABLE, 1) => Scope::Everybody,
-                    (_, ring) => Scope::Pair(ring as usize / 2),
+                match (self.request, (u32::from_ne_bytes(start[3]) & index_mask) as usize) {
+                    // It may suspend the rings of other pairs.
+                    (FrontendReq::SET_VRING_ENABLE, ring) if FIRST_PAIR.contains(&ring) => {
+                        Scope::Everybody
+                    }
+                    (_, ring) => Scope::Pair(ring / 2),
                 }
             }
             _ => Scope::Everybody,

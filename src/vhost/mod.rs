@@ -14,9 +14,9 @@ mod handler;
 mod health;
 mod memory;
 mod message;
+mod rings;
 mod saved;
 mod session;
-mod vring;
 
 pub use connection::{Connection, DeviceControl, Progress, SavedConnection};
 pub use device::{Device, SavedDevice};

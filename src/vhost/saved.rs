@@ -12,8 +12,8 @@ use vhost::vhost_user::message::VhostUserMemoryRegion;
 use super::commands::Choices;
 use super::features::{Features, PROTOCOL};
 use super::memory::{self, Placement};
+use super::rings::{SavedRing, Vring};
 use super::session::Session;
-use super::vring::SavedRing;
 use crate::parcel::{FileRef, Files};
 use crate::ring::DirtyLog;
 
@@ -59,6 +59,8 @@ pub struct SavedSession {
     mtu: Option<u16>,
     config_mac: [u8; 6],
     config_mtu: u16,
+    #[serde(default)]
+    config_mtu_was_read: bool,
     channel: Option<FileRef>,
     rings: Vec<SavedRing>,
     choices: Option<SavedChoices>,
@@ -83,6 +85,7 @@ impl Session {
             mtu: self.mtu,
             config_mac: self.config.mac,
             config_mtu: self.config.mtu,
+            config_mtu_was_read: self.config.mtu_was_read,
             channel: files.put_any(self.config.channel.as_ref())?,
             rings: self.rings.iter().map(|ring| ring.save(files)).collect::<io::Result<_>>()?,
             choices: self.choices.map(|Choices { pairs, suspended }| SavedChoices {
@@ -111,13 +114,16 @@ impl Session {
         }
         (self.mtu, self.config.mac, self.config.mtu) =
             (saved.mtu, saved.config_mac, saved.config_mtu);
+        self.config.mtu_was_read = saved.config_mtu_was_read;
         self.config.channel = files.take_any(saved.channel)?;
         if let Some(SavedChoices { pairs, suspended }) = saved.choices {
             self.choices = Some(Choices { pairs, suspended: features(suspended)? });
         }
-        self.rings
-            .iter_mut()
-            .zip(&saved.rings)
-            .try_for_each(|(ring, saved)| ring.restore(saved, files))
+        if saved.rings.len() != self.rings.iter().len() {
+            return Err(io::Error::other("the front end has another number of rings"));
+        }
+        let rings = saved.rings.iter().map(|ring| Vring::restore(ring, files, self.common()));
+        self.rings = rings.collect::<io::Result<_>>()?;
+        Ok(())
     }
 }

@@ -7,14 +7,22 @@ use vhost::vhost_user::VhostUserProtocolFeatures;
 
 use super::commands::Choices;
 use super::config_space::ConfigSpace;
-use super::error::Violation;
 use super::features::{Card, Features};
 use super::memory::MemoryTable;
-use super::vring::{Enablement, Vring};
+use super::rings::{Common, Rings, State, Vring};
 use crate::ring::DirtyLog;
 use crate::stats::FrontEnd;
 use crate::tap::{LinkState, Offloads};
-use crate::worker::{Plan, RingPlan};
+use crate::worker::{Format, Plan, RingPlan};
+
+/// What becomes of a pair's queue of the TAP.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum QueueUse {
+    Attach,
+    /// As in a pause: a queue that is attached keeps its flows, and their frames wait.
+    Keep,
+    Detach,
+}
 
 pub struct Session {
     pub offered: Features,
@@ -23,10 +31,10 @@ pub struct Session {
     pub protocol: VhostUserProtocolFeatures,
     pub memory: MemoryTable,
     pub log: Option<Arc<DirtyLog>>,
+    /// What NET_SET_MTU has said.
     pub mtu: Option<u16>,
     pub config: ConfigSpace,
-    /// RX and TX of each pair in turn, and one more for the control ring.
-    pub rings: Vec<Vring>,
+    pub rings: Rings,
     /// `None` unless the front end has passed on the control ring.
     pub choices: Option<Choices>,
 }
@@ -41,22 +49,27 @@ impl Session {
             log: None,
             mtu: None,
             config: ConfigSpace::new(card.mac.unwrap_or_default(), card.pairs, link),
-            rings: (0..=2 * card.pairs).map(|_| Vring::default()).collect(),
+            rings: Rings::new(card.pairs),
             choices: None,
         }
     }
 
     pub fn pairs(&self) -> usize {
-        self.rings.len() / 2
+        self.rings.pairs()
     }
 
     pub fn accepted(&self) -> Features {
         self.features.unwrap_or_default()
     }
 
-    pub fn ring(&mut self, index: impl Into<u32>) -> Result<&mut Vring, Violation> {
-        let (ring, pairs) = (index.into(), self.pairs());
-        self.rings.get_mut(ring as usize).ok_or(Violation::NoSuchRing { ring, pairs })
+    pub fn common(&self) -> Common<'_> {
+        Common { features: self.features, memory: &self.memory, log: self.log.as_ref() }
+    }
+
+    /// The rings for a change, and what they have in common.
+    pub fn rings_mut(&mut self) -> (&mut Rings, Common<'_>) {
+        let Self { rings, features, memory, log, .. } = self;
+        (rings, Common { features: *features, memory, log: log.as_ref() })
     }
 
     /// The pairs that the driver has. Its control ring comes after them.
@@ -79,58 +92,35 @@ impl Session {
         self.in_use().offloads()
     }
 
-    pub fn enable(&mut self, index: u32, enabled: bool) -> Result<(), Violation> {
-        self.ring(index)?.enablement =
-            if enabled { Enablement::Enabled } else { Enablement::Disabled };
-        // No driver goes without its first TX ring, so that stands for the whole device.
-        if matches!(self.rings[1].enablement, Enablement::Disabled | Enablement::Parked) {
-            let rings = self.rings.iter_mut().map(|ring| &mut ring.enablement);
-            rings
-                .filter(|state| **state == Enablement::Disabled)
-                .for_each(|state| *state = Enablement::Parked);
-        }
-        Ok(())
-    }
-
-    /// Without protocol features, a ring is enabled by being started.
-    fn enablement(&self, ring: usize) -> Enablement {
-        let implicit =
-            self.features.is_some_and(|features| !features.contains(Features::PROTOCOL_FEATURES));
-        match self.rings[ring].enablement {
-            Enablement::Undecided if implicit && self.rings[ring].is_started() => {
-                Enablement::Enabled
-            }
-            said => said,
-        }
+    /// Virtio 1.2, 5.1.4.1: no frame may be longer than the MTU that the driver has been given.
+    pub fn format(&self) -> Format {
+        self.in_use().format(self.mtu.or(self.config.mtu_given()))
     }
 
     fn runs(&self, ring: usize) -> bool {
-        self.rings[ring].is_started() && self.enablement(ring) == Enablement::Enabled
+        self.rings[ring].state() == State::Running
     }
 
     pub fn driver_runs(&self) -> bool {
         self.runs(0)
     }
 
-    /// Whether the guest receives on a pair, or will as soon as its ring starts.
-    pub fn receives_on(&self, pair: usize) -> bool {
+    pub fn queue_use(&self, pair: usize) -> QueueUse {
         let chosen = self.valid_choices().map_or(usize::MAX, |choices| choices.pairs);
-        pair < chosen.min(self.driver_pairs()) && self.enablement(2 * pair) == Enablement::Enabled
-    }
-
-    /// When rings start during a migration, the log comes after them. They must wait for it.
-    fn ring_plan(&self, ring: usize) -> Option<RingPlan> {
-        let features = self.accepted();
-        let log =
-            if features.contains(Features::LOG_ALL) { Some(self.log.as_ref()?) } else { None };
-        self.rings[ring].plan(features.contains(Features::EVENT_IDX), log)
+        match self.rings[2 * pair].state() {
+            _ if pair >= chosen.min(self.driver_pairs()) => QueueUse::Detach,
+            State::Running => QueueUse::Attach,
+            State::Suspended | State::Waiting => QueueUse::Keep,
+            State::Discarding | State::Disabled => QueueUse::Detach,
+        }
     }
 
     /// The control ring, if it runs here.
     pub fn control_ring(&self) -> Option<(&Vring, RingPlan)> {
-        let ring = 2 * self.driver_pairs();
-        let runs = self.accepted().contains(Features::CTRL_VQ) && self.runs(ring);
-        Some((&self.rings[ring], runs.then(|| self.ring_plan(ring))??))
+        let index = 2 * self.driver_pairs();
+        let runs = self.accepted().contains(Features::CTRL_VQ) && self.runs(index);
+        let ring = runs.then(|| &self.rings[index])?;
+        Some((ring, ring.plan(self.common())?))
     }
 
     /// What the worker of `pair` may do now. It must be paused.
@@ -138,15 +128,15 @@ impl Session {
         if pair >= self.driver_pairs() {
             return Plan { discard_rx: true, ..Plan::default() };
         }
-        let (rx, tx) = (2 * pair, 2 * pair + 1);
-        let sends = matches!(self.enablement(tx), Enablement::Enabled | Enablement::Disabled);
+        let (rx, tx) = (&self.rings[2 * pair], &self.rings[2 * pair + 1]);
+        let queue = self.queue_use(pair);
         Plan {
             memory: self.memory.memory(),
-            format: self.in_use().format(self.mtu),
-            rx: self.ring_plan(rx).filter(|_| self.receives_on(pair)),
-            tx: self.ring_plan(tx).filter(|_| sends),
-            discard_rx: !self.receives_on(pair) && self.enablement(rx) != Enablement::Undecided,
-            discard_tx: self.enablement(tx) == Enablement::Disabled,
+            format: self.format(),
+            rx: rx.plan(self.common()).filter(|_| queue == QueueUse::Attach),
+            tx: tx.plan(self.common()),
+            discard_rx: queue == QueueUse::Detach,
+            discard_tx: tx.state() == State::Discarding,
             ..Plan::default()
         }
     }
@@ -158,9 +148,8 @@ impl Session {
     }
 
     pub fn summary(&self) -> FrontEnd {
-        let active = |pair: &usize| {
-            self.receives_on(*pair) && self.runs(2 * pair) && self.runs(2 * pair + 1)
-        };
+        let active =
+            |pair: &usize| self.queue_use(*pair) == QueueUse::Attach && self.runs(2 * pair + 1);
         FrontEnd {
             features: self.accepted().iter_names().map(|(name, _)| name.into()).collect(),
             active_pairs: (0..self.pairs()).filter(active).collect(),

@@ -48,8 +48,6 @@ const VIOLATIONS: &[Violation] = &[
     ("ring size 100", |link, _| link.send(SetVringNum, &[state(0, 100)], &[])),
     ("ring size 65536", |link, _| link.send(SetVringNum, &[state(0, 65_536)], &[])),
     ("ring base 65536", |link, _| link.send(SetVringBase, &[state(0, 65_536)], &[])),
-    ("share=on", |link, _| link.send(SetVringAddr, &[0, 4096, 8192, 12_288, 0], &[])),
-    ("before its size and addresses", |link, _| link.send(SetVringKick, &[0], &[event().as_fd()])),
     ("number of descriptors", |link, _| link.send(SetVringCall, &[0], &[])),
     ("number of descriptors", |link, _| {
         link.send(SetVringCall, &[0], &[event().as_fd(), event().as_fd()])

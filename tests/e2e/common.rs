@@ -25,7 +25,20 @@ pub fn lossless(options: &str) -> String {
 
 /// A backend with [`lossless`] options, the host's side of its TAP, and a guest.
 pub fn plug(host: &Host, options: &str, driver: Driver) -> (Backend, Wire, Guest) {
+    plug_with_mtu(host, options, driver, None)
+}
+
+/// The same on a TAP that has another MTU by the time that the front end can ask for it.
+pub fn plug_with_mtu(
+    host: &Host,
+    options: &str,
+    driver: Driver,
+    mtu: Option<u16>,
+) -> (Backend, Wire, Guest) {
     let backend = Backend::start(host, &lossless(options));
+    if let Some(mtu) = mtu {
+        host.sh(&format!("ip link set tap0 mtu {mtu}"));
+    }
     let guest = Guest::with(&backend, driver);
     (backend, Wire::duplex(TAP), guest)
 }

@@ -9,7 +9,7 @@ use rig::lab::scaled;
 use rig::protocol::Request;
 use rig::{Driver, Guest, Host};
 
-use crate::common::{plug, without_buffers};
+use crate::common::{plug, plug_with_mtu, without_buffers};
 
 on_both_engines!(
     every_frame_size_crosses_exactly,
@@ -27,8 +27,8 @@ on_both_engines!(
 );
 
 pub fn every_frame_size_crosses_exactly(host: &Host) {
-    let (_backend, wire, mut guest) = plug(host, "", Driver { tx_len: 9014, ..Driver::default() });
-    host.sh("ip link set tap0 mtu 9000");
+    let driver = Driver { tx_len: 9014, ..Driver::default() };
+    let (_backend, wire, mut guest) = plug_with_mtu(host, "", driver, Some(9000));
     for len in 60..=9014 {
         guest.exchange(&wire, len);
     }
@@ -194,8 +194,7 @@ fn the_largest_frames_cross_in_any_buffers(host: &Host) {
 }
 
 pub fn a_frame_that_can_never_fit_is_dropped_and_not_cut(host: &Host) {
-    let (backend, wire, mut guest) = plug(host, "", Driver::default());
-    host.sh("ip link set tap0 mtu 65521");
+    let (backend, wire, mut guest) = plug_with_mtu(host, "", Driver::default(), Some(65_521));
     let one_buffer =
         Driver { features: MODERN - MRG_RXBUF, rx_layout: vec![20_012], ..Driver::default() };
     let whole_ring =

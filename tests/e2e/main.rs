@@ -28,6 +28,7 @@ mod neighbours;
 mod offloads;
 mod operations;
 mod rates;
+mod ring_states;
 mod soak;
 mod start_up;
 mod stats;

@@ -10,6 +10,7 @@ use crate::common::plug;
 
 once!(only_the_listed_offloads_are_offered, the_configuration_has_the_address_pairs_and_mtu);
 register!(a_driver_hears_of_the_link, "", "auto", [], a_driver_hears_of_the_link, Crosvm);
+with_control_ring!(a_frame_longer_than_the_mtu_that_was_read_is_dropped);
 
 const STATUS_AT: u32 = 6;
 const MTU_AT: u32 = 10;
@@ -59,4 +60,21 @@ fn a_driver_hears_of_the_link(host: &Host) {
     assert_eq!(guest.front_end.config(MTU_AT), 9000_u16.to_le_bytes());
     guest.start();
     guest.exchange(&Wire::duplex(TAP), 60);
+}
+
+fn a_frame_longer_than_the_mtu_that_was_read_is_dropped(host: &Host) {
+    let (mut backend, wire, mut guest) = plug(host, "", Driver::default());
+    assert_eq!(guest.front_end.config(MTU_AT), 1500_u16.to_le_bytes());
+    host.sh("ip link set tap0 mtu 9000");
+    for dropped in 1..=2 {
+        wire.send_flow(1, 0..1, 9014);
+        guest.exchange(&wire, 1514);
+        assert_eq!(backend.stats().sum("rx/drops/too_big"), dropped);
+        backend.upgrade(host, "");
+    }
+    // The next driver reads the new one.
+    guest.stop();
+    assert_eq!(guest.front_end.config(MTU_AT), 9000_u16.to_le_bytes());
+    guest.load(Driver { tx_len: 9100, ..Driver::default() });
+    guest.exchange(&wire, 9014);
 }

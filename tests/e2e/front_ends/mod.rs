@@ -13,6 +13,7 @@ macro_rules! with_control_ring {
     ($($test:ident $([$($need:expr),*])?),* $(,)?) => {$(
         register!($test, "::crosvm", "auto", [$($($need),*)?], $test, Crosvm);
         register!($test, "::libkrun", "auto", [$($($need),*)?], $test, Libkrun);
+        register!($test, "::alioth", "auto", [$($($need),*)?], $test, Alioth);
     )*};
 }
 

@@ -37,7 +37,6 @@ with_control_ring!(every_flow_arrives_as_pairs_come_and_go);
 
 once!(
     a_ring_resumes_at_its_used_index_whatever_its_base,
-    a_paused_device_keeps_the_guests_frames,
     interrupts_come_through_a_pipe_or_a_socket,
     a_full_pipe_holds_up_nothing,
     a_padded_memory_table_is_accepted,
@@ -79,18 +78,6 @@ fn a_ring_resumes_at_its_used_index_whatever_its_base(host: &Host) {
     }
     assert_eq!(wire.receive(), frame);
     guest.exchange(&wire, 60);
-}
-
-/// Cloud Hypervisor pauses a VM by disabling its rings.
-fn a_paused_device_keeps_the_guests_frames(host: &Host) {
-    let driver = Driver { pairs: 2, ..Driver::default() };
-    let (backend, wire, mut guest) = plug(host, "--queue-pairs 2", driver);
-    guest.enable(0);
-    let frame = frame::build(1, 0, 60);
-    guest.tx.iter_mut().for_each(|tx| tx.send(&frame));
-    backend.expect_asleep();
-    guest.enable(2);
-    assert_eq!([wire.receive(), wire.receive()], [frame.clone(), frame]);
 }
 
 fn interrupts_come_through_a_pipe_or_a_socket(host: &Host) {

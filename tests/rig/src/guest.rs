@@ -11,7 +11,7 @@ use crate::features::{EVENT_IDX, IN_ORDER, PROTOCOL_FEATURES};
 use crate::frame::{self, Checker};
 use crate::protocol::{FrontEnd, Request, state};
 use crate::relay::Relay;
-use crate::{Backend, Control, Driver, Memory, Queue, Rx, Tx, Vmm, Wire};
+use crate::{Backend, Control, Driver, Halt, Memory, Queue, Rx, Tx, Vmm, Wire};
 
 /// When it is dropped, it disconnects and reports what it saw to its backend's final check.
 #[allow(missing_docs)]
@@ -90,12 +90,24 @@ impl Guest {
                     self.front_end.set(request, &[], &[theirs.as_fd()]);
                     self.requests = Some(ours);
                 }
+                Request::AddMemReg => {
+                    let region = [0, 0, self.memory.size(), Memory::FRONT_END_BASE, 0];
+                    self.front_end.set(request, &region, &[self.memory.file.as_fd()]);
+                }
                 _ => drop(self.front_end.config::<17>(0)),
             }
         }
     }
 
     fn load_driver(&mut self) {
+        self.make_rings();
+        self.activate(false);
+        if self.driver.features & PROTOCOL_FEATURES != 0 {
+            self.enable(self.driver.pairs);
+        }
+    }
+
+    fn make_rings(&mut self) {
         if self.vmm != Vmm::Qemu {
             let offered = self.front_end.get(Request::GetFeatures, &[]);
             self.driver.features = self.vmm.features(self.driver.features, offered);
@@ -105,7 +117,9 @@ impl Guest {
         self.tx = (0..driver.pairs).map(|_| Tx::new(memory.clone(), driver)).collect();
         self.rx.iter_mut().filter(|_| driver.prefilled).for_each(Rx::refill);
         if self.vmm.passes_control_ring() {
-            let pairs = usize::from(u16::from_le_bytes(self.front_end.config(8)));
+            // Linux reads the number of pairs, and the MTU after it.
+            let [pairs @ .., _, _] = self.front_end.config::<4>(8);
+            let pairs = usize::from(u16::from_le_bytes(pairs));
             let event_idx = driver.features & EVENT_IDX != 0;
             let idle =
                 (2 * driver.pairs..2 * pairs).map(|_| Queue::new(memory.clone(), 8, event_idx));
@@ -114,10 +128,6 @@ impl Guest {
         }
         self.relay =
             (self.vmm == Vmm::Libkrun).then(|| Relay::start(self.queues().map(|ring| ring.1)));
-        self.activate(false);
-        if self.driver.features & PROTOCOL_FEATURES != 0 {
-            self.enable(self.driver.pairs);
-        }
     }
 
     fn queues(&self) -> impl Iterator<Item = (usize, &Queue)> {
@@ -180,6 +190,11 @@ impl Guest {
         self.front_end.sync();
     }
 
+    /// Sends one of the messages that start a ring.
+    pub fn send_part(&self, request: Request, ring: usize) {
+        self.set_up(request, ring, self.queues().nth(ring).unwrap().1, true);
+    }
+
     fn set_up(&self, request: Request, ring: usize, queue: &Queue, again: bool) {
         let value = |value: u16| self.front_end.set(request, &[state(ring, value.into())], &[]);
         let descriptor = |fd| self.front_end.set(request, &[ring as u64], &[fd]);
@@ -198,20 +213,44 @@ impl Guest {
         }
     }
 
-    /// Stops all rings. The backend must hand back each buffer that it has not used.
+    /// Halts all rings, as its VMM does for a reset.
     #[track_caller]
     pub fn stop(&self) {
-        let (disables, stops) = self.vmm.reset();
-        for (ring, queue) in self.queues() {
-            if disables {
-                self.front_end.set(Request::SetVringEnable, &[state(ring, 0)], &[]);
-            }
-            if stops {
-                let base = self.front_end.get(Request::GetVringBase, &[state(ring, 0)]);
-                assert_eq!(base, state(ring, queue.used_index().into()), "the base of ring {ring}");
-            }
+        self.halt(self.vmm.reset());
+    }
+
+    /// Halts all rings, as its VMM does when the VM is paused.
+    #[track_caller]
+    pub fn pause(&self) {
+        self.halt(self.vmm.pause().expect("a VMM that can pause"));
+    }
+
+    /// Ends a pause.
+    pub fn resume(&self) {
+        if self.vmm.pause() != Some(Halt::Disable) {
+            return self.start();
         }
+        self.queues().for_each(|(ring, _)| self.send_part(Request::SetVringEnable, ring));
         self.front_end.sync();
+    }
+
+    #[track_caller]
+    fn halt(&self, how: Halt) {
+        self.queues().for_each(|(ring, _)| self.halt_ring(ring, how));
+        self.front_end.sync();
+    }
+
+    /// Halts one ring. At a stop, the backend must hand back each buffer that it has not used.
+    #[track_caller]
+    pub fn halt_ring(&self, ring: usize, how: Halt) {
+        if how != Halt::Stop {
+            self.front_end.set(Request::SetVringEnable, &[state(ring, 0)], &[]);
+        }
+        if how != Halt::Disable {
+            let base = self.front_end.get(Request::GetVringBase, &[state(ring, 0)]);
+            let used = self.queues().nth(ring).unwrap().1.used_index();
+            assert_eq!(base, state(ring, used.into()), "the base of ring {ring}");
+        }
     }
 
     /// Has the driver use the first `pairs` pairs. Cloud Hypervisor tells the backend nothing.
@@ -238,6 +277,13 @@ impl Guest {
         self.settle();
         self.driver = driver;
         self.load_driver();
+    }
+
+    /// Like `load`, and leaves it to the caller to tell the backend.
+    pub fn load_silently(&mut self, driver: Driver) {
+        self.settle();
+        self.driver = driver;
+        self.make_rings();
     }
 
     /// Goes on with the same rings on a new connection, as QEMU does when a backend has restarted.

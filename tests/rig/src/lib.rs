@@ -43,6 +43,6 @@ pub use process::Process;
 pub use queue::{Descriptor, Queue};
 pub use shift::Shift;
 pub use stats::Stats;
-pub use vmm::Vmm;
+pub use vmm::{Halt, Vmm};
 pub use wait::{PATIENCE, holds_within, wait_for, wait_until};
 pub use wire::Wire;

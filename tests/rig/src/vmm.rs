@@ -1,4 +1,5 @@
-//! How each VMM speaks vhost-user, by its source: the order of its messages, and its features.
+//! How each VMM speaks vhost-user: the order of its messages, and its features. libkrun's is by its
+//! source, and the others' by what they sent to the backend.
 
 use crate::Queue;
 use crate::features::protocol::{
@@ -16,6 +17,18 @@ pub enum Vmm {
     CloudHypervisor,
     Crosvm,
     Libkrun,
+    Alioth,
+}
+
+/// What a VMM sends for each ring, when the device is to stand still.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Halt {
+    /// GET_VRING_BASE.
+    Stop,
+    /// SET_VRING_ENABLE.
+    Disable,
+    /// The one and then the other.
+    DisableAndStop,
 }
 
 impl Vmm {
@@ -27,6 +40,7 @@ impl Vmm {
             Self::CloudHypervisor => &[SetOwner, SetProtocolFeatures, GetQueueNum, GetConfig],
             Self::Crosvm => &[SetOwner, SetProtocolFeatures, SetBackendReqFd, GetQueueNum],
             Self::Libkrun => &[SetProtocolFeatures, GetQueueNum],
+            Self::Alioth => &[SetProtocolFeatures, GetQueueNum, SetOwner, AddMemReg],
         }
     }
 
@@ -71,12 +85,32 @@ impl Vmm {
                     SetVringEnable,
                 ]],
             ),
+            Self::Alioth => (
+                &[SetFeatures],
+                &[
+                    &[SetVringKick],
+                    &[SetVringCall, SetVringNum, SetVringBase, SetVringAddr, SetVringEnable],
+                ],
+            ),
         }
     }
 
-    /// Whether it disables each ring at a reset, and whether it stops it.
-    pub(crate) fn reset(self) -> (bool, bool) {
-        (self != Self::Qemu, self != Self::Libkrun)
+    /// How it resets the device.
+    pub(crate) fn reset(self) -> Halt {
+        match self {
+            Self::Qemu => Halt::Stop,
+            Self::CloudHypervisor | Self::Crosvm => Halt::DisableAndStop,
+            Self::Libkrun | Self::Alioth => Halt::Disable,
+        }
+    }
+
+    /// How it pauses the device, if it can.
+    pub(crate) fn pause(self) -> Option<Halt> {
+        match self {
+            Self::Qemu | Self::Crosvm => Some(self.reset()),
+            Self::CloudHypervisor => Some(Halt::Disable),
+            Self::Libkrun | Self::Alioth => None,
+        }
     }
 
     pub(crate) fn protocol_features(self) -> u64 {
@@ -88,6 +122,7 @@ impl Vmm {
             }
             Self::Crosvm => ours | REPLY_ACK | BACKEND_REQ | DEVICE_STATE,
             Self::Libkrun => ours,
+            Self::Alioth => ours | REPLY_ACK | MEM_SLOTS,
         }
     }
 
@@ -101,7 +136,7 @@ impl Vmm {
                 STATUS | CTRL_GUEST_OFFLOADS | GUEST_USO | HOST_USO | ANY_LAYOUT
             }
             Self::Crosvm => INDIRECT_DESC | IN_ORDER | ANY_LAYOUT,
-            Self::Libkrun => 0,
+            Self::Libkrun | Self::Alioth => 0,
         };
         let features = (wanted | always) & offered & !hidden;
         assert!(
@@ -113,14 +148,14 @@ impl Vmm {
 
     /// Whether the backend gets the control ring, and all rings of pairs that are not in use.
     pub fn passes_control_ring(self) -> bool {
-        matches!(self, Self::Crosvm | Self::Libkrun)
+        matches!(self, Self::Crosvm | Self::Libkrun | Self::Alioth)
     }
 
     /// What it gives as the base of a ring.
     pub(crate) fn base(self, queue: &Queue, in_order_again: bool) -> u16 {
         match self {
             Self::CloudHypervisor if !in_order_again => queue.avail_index(),
-            Self::Libkrun => 0,
+            Self::Libkrun | Self::Alioth => 0,
             _ => queue.used_index(),
         }
     }
