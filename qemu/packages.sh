@@ -9,11 +9,13 @@ as_root() {
     if [ "$(id -u)" = 0 ]; then "$@"; else sudo "$@"; fi
 }
 
-# The variables that steer the tests and benchmarks, for `env`.
+# rig_variables [EXCEPTION]: the variables that steer the tests and benchmarks, for `env`.
 rig_variables() {
     local name
     variables=()
-    for name in PATH "${!SOAK_@}" "${!VHOST_USER_TAP@}" "${!RUST_@}"; do variables+=("$name=${!name}"); done
+    for name in PATH "${!SOAK_@}" "${!VHOST_USER_TAP@}" "${!RUST_@}"; do
+        [ "$name" = "${1:-}" ] || variables+=("$name=${!name}")
+    done
 }
 
 # Runs a test or a benchmark as root, since it makes network namespaces.

@@ -28,6 +28,11 @@ impl Accelerator {
         })
     }
 
+    /// Whether guests are emulated, inside a lab that is.
+    pub(crate) fn is_emulated_twice() -> bool {
+        rig::lab::is_emulated() && Self::best() == Self::Tcg
+    }
+
     pub(crate) fn arguments(self) -> &'static [&'static str] {
         match self {
             Self::Kvm => &["-accel", "kvm", "-cpu", "host"],

@@ -26,22 +26,12 @@ pub enum Qemu {
 }
 
 impl Qemu {
-    /// Whether `qemu/setup` has fetched it.
-    pub fn is_installed(self) -> bool {
-        self.directory().is_none_or(|directory| project("target/rig").join(directory).exists())
-    }
-
     fn directory(self) -> Option<&'static str> {
         match self {
             Self::System => None,
             Self::Ten => Some("qemu-10"),
             Self::Eleven => Some("qemu-11"),
         }
-    }
-
-    /// Where its usual guest is kept once it has booted.
-    pub(crate) fn saved_guest(self) -> PathBuf {
-        project("target/rig").join(format!("saved-{self:?}").to_lowercase())
     }
 
     fn command(self) -> Command {
@@ -81,6 +71,8 @@ pub struct Config {
     pub qemu: Qemu,
     /// The kernel's version.
     pub kernel: &'static str,
+    /// More of its options.
+    pub kernel_options: &'static str,
     /// The guest's CPUs.
     pub cpus: u32,
     /// The card's queue pairs.
@@ -102,6 +94,7 @@ impl From<Qemu> for Config {
         Self {
             qemu,
             kernel: "6.12",
+            kernel_options: "",
             cpus: 1,
             pairs: 1,
             device: String::new(),
@@ -169,15 +162,17 @@ impl Config {
         .unwrap();
     }
 
-    /// Whether it is the usual guest, apart from its cards.
-    pub(crate) fn is_usual(&self) -> bool {
-        *self == Self { pairs: self.pairs, device: self.device.clone(), ..self.qemu.into() }
+    /// The kernel's options. `qemu/init` takes `shell` and `cards`.
+    pub(crate) fn kernel_options(&self, shell: &str, cards: usize) -> String {
+        format!(
+            "console=ttyS0 quiet oops=panic rdinit=/opt/init no_timer_check mitigations=off \
+             init_on_alloc=0 norandmaps memhp_default_state=online shell={shell} cards={cards} {}",
+            self.kernel_options
+        )
     }
 
-    /// QEMU with this machine, and with what is behind its cards.
-    pub(crate) fn command(&self, initramfs: &Path, nics: &[Nic<'_>]) -> Command {
-        const KERNEL_OPTIONS: &str = "console=ttyS0 quiet rdinit=/opt/init no_timer_check \
-            mitigations=off init_on_alloc=0 norandmaps memhp_default_state=online";
+    /// QEMU with this machine, and with what is behind its cards, of which it has `plugged` at first.
+    pub(crate) fn command(&self, initramfs: &Path, nics: &[Nic<'_>], plugged: usize) -> Command {
         let (size, mut command) = (self.memory_kib, self.qemu.command());
         command
             .args(["-nodefaults", "-display", "none", "-S", "-smp", &self.cpus.to_string()])
@@ -189,8 +184,12 @@ impl Config {
             .arg(self.kernel_path())
             .arg("-initrd")
             .arg(initramfs)
-            .args(["-append", KERNEL_OPTIONS]);
+            .args(["-append", &self.kernel_options("ttyS1", plugged)]);
+        if self.incoming {
+            command.args(["-incoming", "defer"]);
+        }
         nics.iter().enumerate().for_each(|(index, nic)| self.attach(&mut command, index, nic));
+        command.args((0..plugged).flat_map(|index| ["-device".into(), self.card(index)]));
         command
     }
 

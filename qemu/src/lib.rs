@@ -1,16 +1,21 @@
-//! A real Linux guest under QEMU, or as User-mode Linux. `qemu/setup` must have prepared its images.
+//! A real Linux guest, under QEMU or another front end. `qemu/setup` must have prepared its images.
 
 mod accelerator;
 mod config;
+mod console;
 mod machine;
+mod saved;
 mod serial;
 pub mod stream;
 mod testbed;
 pub mod traffic;
-mod uml;
+mod vm;
+mod vmms;
 
 pub use accelerator::Accelerator;
 pub use config::{Config, Nic, Qemu};
-pub use machine::Vm;
+pub use machine::Machine;
+pub use saved::save_guest;
 pub use testbed::{GUEST, Testbed, address_host};
-pub use uml::Uml;
+pub use vm::Vm;
+pub use vmms::{OwnBuild, Remote};

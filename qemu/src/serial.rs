@@ -1,39 +1,40 @@
 //! The two conversations with a VM: QEMU's monitor, and the guest's shell.
 
+use std::fs::File;
 use std::io::{BufRead, BufReader, Write};
+use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
-use std::path::Path;
 
-use rig::{PATIENCE, Process, wait_for};
+use rig::PATIENCE;
 use serde_json::{Value, json};
 
-struct Lines(BufReader<UnixStream>);
+use crate::Accelerator;
+
+struct Lines {
+    input: File,
+    output: BufReader<UnixStream>,
+}
 
 impl Lines {
-    fn connect(path: &Path, qemu: &mut Process) -> Self {
-        let socket = wait_for("QEMU listens", || {
-            assert!(qemu.ended().is_none(), "QEMU has ended");
-            UnixStream::connect(path).ok()
-        });
-        Self::over(socket)
+    fn new(input: File, output: UnixStream) -> Self {
+        let patience = if Accelerator::is_emulated_twice() { 10 * PATIENCE } else { 2 * PATIENCE };
+        output.set_read_timeout(Some(patience)).unwrap();
+        Self { input, output: BufReader::new(output) }
     }
 
     fn over(socket: UnixStream) -> Self {
-        socket.set_read_timeout(Some(rig::lab::stretched(2 * PATIENCE))).unwrap();
-        Self(BufReader::new(socket))
+        Self::new(OwnedFd::from(socket.try_clone().unwrap()).into(), socket)
     }
 
     fn write(&mut self, line: &str) {
-        self.0.get_mut().write_all(format!("{line}\n").as_bytes()).unwrap();
+        self.input.write_all(format!("{line}\n").as_bytes()).expect("a running VM");
     }
 
     #[track_caller]
     fn read(&mut self) -> String {
         let mut line = Vec::new();
-        assert!(
-            self.0.read_until(b'\n', &mut line).expect("an answer from the VM") > 0,
-            "the VM has ended"
-        );
+        let len = self.output.read_until(b'\n', &mut line).expect("an answer from the VM");
+        assert!(len > 0, "the VM has ended");
         String::from_utf8_lossy(&line).into_owned()
     }
 }
@@ -41,8 +42,8 @@ impl Lines {
 pub struct Monitor(Lines);
 
 impl Monitor {
-    pub fn connect(path: &Path, qemu: &mut Process) -> Self {
-        Self(Lines::connect(path, qemu))
+    pub fn over(socket: UnixStream) -> Self {
+        Self(Lines::over(socket))
     }
 
     #[track_caller]
@@ -61,8 +62,8 @@ impl Monitor {
 pub struct Shell(Lines);
 
 impl Shell {
-    pub fn connect(path: &Path, qemu: &mut Process) -> Self {
-        Self(Lines::connect(path, qemu))
+    pub fn new(input: File, output: UnixStream) -> Self {
+        Self(Lines::new(input, output))
     }
 
     pub fn over(socket: UnixStream) -> Self {

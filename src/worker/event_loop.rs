@@ -206,18 +206,23 @@ impl<'s> EventLoop<'s> {
         if let Some(tx) = tx.as_mut().filter(|_| ready.contains(Ready::TAP_WRITABLE)) {
             tx.tap_became_writable();
         }
-        if let Some(guest) = guest.filter(|_| ready.contains(Ready::RX_KICK)) {
-            self.kicked(guest.ring(), &self.shared.stats.rx.queue);
+        let rx_ring = guest.map(|guest| guest.ring());
+        if let Some(ring) = rx_ring.filter(|_| ready.contains(Ready::RX_KICK)) {
+            self.kicked(ring, rx_ring, &self.shared.stats.rx.queue);
         }
         if let Some(tx) = tx.filter(|_| ready.contains(Ready::TX_KICK)) {
-            self.kicked(tx.ring(), &self.shared.stats.tx);
+            self.kicked(tx.ring(), rx_ring, &self.shared.stats.tx);
         }
         Ok(())
     }
 
-    fn kicked(&self, ring: &Ring<'_>, stats: &QueueStats) {
+    fn kicked(&self, ring: &Ring<'_>, rx_ring: Option<&Ring<'_>>, stats: &QueueStats) {
         stats.kicks.add(1);
-        if ring.looks_untouched() && self.plan_began.elapsed() > FRONT_END_KICKS {
+        // Cloud Hypervisor kicks every ring after a pause, also one that the guest has never used.
+        // Every guest uses the first.
+        let first_is_blank = || self.pair == 0 && rx_ring.is_some_and(Ring::looks_untouched);
+        if ring.looks_untouched() && first_is_blank() && self.plan_began.elapsed() > FRONT_END_KICKS
+        {
             self.warnings.warn(format_args!(
                 "the guest kicked a ring that looks blank; its memory must be shared: \
                  -object memory-backend-memfd,share=on"

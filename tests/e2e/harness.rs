@@ -2,18 +2,26 @@
 //!
 //! `tests/run` asks what the tests need, installs that, and takes those whose needs the kernel does
 //! not meet to the lab. There it passes `--include-ignored`, with which an unmet need is a failure.
+//! Only what the user would have to bring is an excuse.
 
 use std::fmt::Display;
+use std::panic::AssertUnwindSafe;
 use std::process::ExitCode;
+use std::sync::mpsc;
 
 use clap::Parser;
 use itertools::Itertools;
 use libtest_mimic::{Arguments, Completion, Failed, Trial};
-use rig::{Host, KernelFeature, Vmm};
+use rig::{Alarm, Host, KernelFeature, Vmm};
 
 /// Something without which a test cannot run.
 pub trait Need: Display + Sync {
     fn is_met(&self) -> bool;
+
+    /// What the user must do, if it is not met and `tests/run` cannot meet it.
+    fn excuse(&self) -> Option<String> {
+        None
+    }
 }
 
 impl Need for KernelFeature {
@@ -70,6 +78,15 @@ impl Test {
         self.path.trim_start_matches(concat!(env!("CARGO_CRATE_NAME"), "::"))
     }
 
+    /// Why it runs nowhere, and may.
+    fn excuse(&self) -> Option<String> {
+        self.needs.iter().find_map(|need| Some(format!("needs {need}: {}", need.excuse()?)))
+    }
+
+    fn has_need(&self, name: &String) -> bool {
+        self.needs.iter().any(|need| need.to_string() == *name)
+    }
+
     /// Why it cannot run here.
     fn obstacle(&self) -> Option<String> {
         if !nix::unistd::geteuid().is_root() {
@@ -80,24 +97,49 @@ impl Test {
     }
 
     fn trial(&'static self, required: bool) -> Trial {
-        Trial::ignorable_test(self.name(), move || match self.obstacle() {
-            Some(obstacle) if required => Err(format!("it ran nowhere: it {obstacle}").into()),
-            Some(obstacle) => Ok(Completion::ignored_with(obstacle)),
-            None => self.run().map(|()| Completion::Completed),
+        Trial::ignorable_test(self.name(), move || {
+            match self.excuse().or_else(|| self.obstacle()) {
+                Some(obstacle) if required && self.excuse().is_none() => {
+                    Err(format!("it ran nowhere: it {obstacle}").into())
+                }
+                Some(obstacle) => Ok(Completion::ignored_with(obstacle)),
+                None => self.run().map(|()| Completion::Completed),
+            }
         })
     }
 
     /// A namespace belongs to a thread, and so do the processes that it starts.
     fn run(&'static self) -> Result<(), Failed> {
-        let thread = std::thread::Builder::new().name(self.name().into());
-        let ended = thread.spawn(|| {
-            let mut host = Host::new(self.engine);
+        verdict(self.name(), self.engine, |host| {
             host.vmm = self.vmm;
-            (self.body)(&host);
-        });
-        let ended = ended?.join();
-        ended.map_err(|_| "its panic is printed above".into())
+            (self.body)(host);
+        })
+        .map_err(Into::into)
     }
+}
+
+/// Runs `body` on a new host, until it ends or the host's alarm is raised. After an alarm it is left
+/// to fail by itself, without its files.
+pub fn verdict(
+    name: &str,
+    engine: &'static str,
+    body: impl FnOnce(&mut Host) + Send + 'static,
+) -> Result<(), String> {
+    let (sender, verdicts) = mpsc::channel();
+    let thread = std::thread::Builder::new().name(name.into()).spawn(move || {
+        let ended = std::panic::catch_unwind(AssertUnwindSafe(|| {
+            let mut host = Host::new(engine);
+            let (sender, directory) = (sender.clone(), host.path(""));
+            host.alarm = Alarm::new(move |reason| {
+                let _ = std::fs::remove_dir_all(&directory);
+                let _ = sender.send(Err(reason));
+            });
+            body(&mut host);
+        }));
+        let _ = sender.send(ended.map_err(|_| "its panic is printed above".into()));
+    });
+    thread.map_err(|error| error.to_string())?;
+    verdicts.recv().map_err(|error| error.to_string())?
 }
 
 #[derive(Parser)]
@@ -110,6 +152,9 @@ struct Options {
     /// Leave out the tests that have this need
     #[arg(long, value_name = "NEED")]
     without: Vec<String>,
+    /// Leave out the tests that do not have this need
+    #[arg(long, value_name = "NEED")]
+    with: Vec<String>,
     /// Print what the tests need, and run none
     #[arg(long)]
     list_needs: bool,
@@ -125,7 +170,8 @@ impl Options {
             !arguments.is_filtered_out(&test.trial(false))
         };
         (matches(self.libtest.filter.as_ref()) || self.more_filters.iter().map(Some).any(matches))
-            && !test.needs.iter().any(|need| self.without.contains(&need.to_string()))
+            && !self.without.iter().any(|need| test.has_need(need))
+            && self.with.iter().all(|need| test.has_need(need))
     }
 }
 
@@ -134,11 +180,12 @@ pub fn main() -> ExitCode {
     let (tests, left_out): (Vec<_>, Vec<_>) = inventory::iter::<Test>()
         .sorted_by_key(|test| test.path)
         .partition(|test| options.selects(test));
+    let due = tests.iter().filter(|test| test.excuse().is_none() && !options.libtest.list);
     if options.list_needs {
-        let needs = tests.iter().flat_map(|test| test.needs).map(ToString::to_string);
+        let needs = due.flat_map(|test| test.needs).map(ToString::to_string);
         needs.unique().for_each(|need| println!("{need}"));
     } else if options.list_unmet {
-        let unmet = tests.iter().filter(|test| !options.libtest.list && test.obstacle().is_some());
+        let unmet = due.filter(|test| test.obstacle().is_some());
         unmet.for_each(|test| println!("{}", test.name()));
     } else {
         let required = options.libtest.include_ignored;

@@ -21,6 +21,7 @@ mod faults;
 mod fleet;
 mod front_ends;
 mod guest;
+mod kvm;
 mod lifecycle;
 mod misfits;
 mod multiqueue;

@@ -4,6 +4,7 @@ use std::io::{IoSlice, IoSliceMut, Read, Write};
 use std::mem::MaybeUninit;
 use std::os::fd::AsFd;
 use std::os::unix::net::{UnixListener, UnixStream};
+use std::process::Command;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::thread;
 
@@ -13,7 +14,7 @@ use rig::frame::{self, Checker};
 use rig::lab::scaled;
 use rig::packet::Packet;
 use rig::protocol::{FrontEnd, Request, header};
-use rig::{Backend, Driver, Guest, Host, Process, TAP, Wire};
+use rig::{Backend, Driver, Guest, Halt, Host, Process, TAP, Wire};
 use rustix::net::{
     RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
     SendAncillaryMessage, SendFlags, recvmsg, sendmsg,
@@ -21,6 +22,8 @@ use rustix::net::{
 
 use crate::common::{as_nobody, lossless, plug, run, without_buffers};
 use crate::start_up::refuses;
+use crate::tools::Tool::FirstRelease;
+use crate::tools::{FIRST_RELEASE, fetched};
 
 on_both_engines!(
     a_hundred_upgrades_lose_repeat_and_reorder_nothing[Backpressure],
@@ -29,6 +32,8 @@ on_both_engines!(
 );
 
 once!(
+    the_first_release_hands_over_under_traffic[Backpressure, FirstRelease],
+    the_first_release_hands_over_a_pause[FirstRelease],
     a_frame_that_is_half_cut_passes_on[Uso],
     a_stalled_guest_recovers_under_the_successor,
     half_a_message_is_finished_under_the_successor,
@@ -42,8 +47,48 @@ register!(a_drivers_choices_pass_on, "", "auto", [], a_drivers_choices_pass_on, 
 
 fn a_hundred_upgrades_lose_repeat_and_reorder_nothing(host: &Host) {
     let options = lossless("--queue-pairs 2");
-    let (mut backend, wire, mut guest) =
-        plug(host, &options, Driver { pairs: 2, ..Driver::default() });
+    upgrade_under_traffic(host, Backend::start(host, &options), &options, scaled(100));
+}
+
+fn first_release(host: &Host, options: &str) -> Backend {
+    Backend::start_as(Command::new(fetched(FIRST_RELEASE)), host, TAP, options)
+}
+
+fn the_first_release_hands_over_under_traffic(host: &Host) {
+    let options = lossless("--queue-pairs 2");
+    upgrade_under_traffic(host, first_release(host, &options), &options, 1);
+}
+
+/// That release keeps the frames of a pause only if the rings were stopped.
+fn the_first_release_hands_over_a_pause(host: &Host) {
+    let options = lossless("--queue-pairs 2");
+    for (how, waiting) in [(Halt::Stop, 200), (Halt::Disable, 0)] {
+        let mut backend = first_release(host, &options);
+        let mut guest = Guest::with(&backend, Driver { pairs: 2, ..Driver::default() });
+        let wire = Wire::duplex(TAP);
+        let flows = crate::multiqueue::flows(&wire, &mut guest);
+        (0..4).for_each(|ring| guest.halt_ring(ring, how));
+        flows
+            .iter()
+            .for_each(|flow| Wire::sender(TAP).unlimited().send_flow(*flow, 0..waiting, 60));
+        let frame = frame::build(2000, 0, 60);
+        guest.tx[1].send(&frame);
+
+        backend.upgrade(host, &options);
+        match how {
+            Halt::Stop => guest.start(),
+            _ => guest.enable(2),
+        }
+        guest.rx.iter_mut().for_each(|rx| rx.expect(&mut Checker::default(), waiting));
+        assert_eq!(wire.receive(), frame);
+        crate::multiqueue::flows(&wire, &mut guest);
+        assert_eq!(backend.stats().losses(), 0);
+    }
+}
+
+fn upgrade_under_traffic(host: &Host, mut backend: Backend, options: &str, upgrades: u64) {
+    let mut guest = Guest::with(&backend, Driver { pairs: 2, ..Driver::default() });
+    let wire = Wire::duplex(TAP);
     let flow = crate::multiqueue::flows(&wire, &mut guest)[1];
     let (changes, done) = (host.link(TAP, "carrier_changes"), AtomicBool::new(false));
     let (rx, tx) = (&mut guest.rx[1], &mut guest.tx[0]);
@@ -74,16 +119,19 @@ fn a_hundred_upgrades_lose_repeat_and_reorder_nothing(host: &Host) {
                 assert_eq!(checker.gaps, 0);
             }
         });
-        let upgrades = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| {
-            (0..scaled(100)).for_each(|_| backend.upgrade(host, &options));
+        let upgraded = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| {
+            backend.wait_until("frames flow both ways", |stats| {
+                stats.sum("rx/frames") > 1000 && stats.sum("tx/frames") > 1000
+            });
+            (0..upgrades).for_each(|_| backend.upgrade(host, options));
         }));
         done.store(true, Relaxed);
-        upgrades.unwrap();
+        upgraded.unwrap();
     });
     let stats = backend.stats();
     assert_eq!(
         [stats.get("/control/take_overs"), stats.get("/control/connections")],
-        [scaled(100), 1]
+        [upgrades, 1]
     );
     assert_eq!((stats.losses(), host.link(TAP, "carrier_changes")), (0, changes));
     assert!(backend.threads("status").iter().all(|status| status.contains("Seccomp:\t2")));

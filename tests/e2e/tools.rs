@@ -1,6 +1,9 @@
 //! The programs and images that only some tests need. `tests/run` installs them by these names.
 
+use std::fmt;
 use std::path::Path;
+
+use qemu_guest::{Accelerator, OwnBuild};
 
 use crate::harness::Need;
 
@@ -13,6 +16,10 @@ pub enum Tool {
     #[strum(to_string = "qemu-11")]
     QemuEleven,
     Uml,
+    Alioth,
+    /// The backend as it was in the first release that could hand over.
+    #[strum(to_string = "release-d1ea2f0")]
+    FirstRelease,
     #[strum(to_string = "linux-6.1")]
     OldKernel,
     Promtool,
@@ -29,6 +36,12 @@ pub fn fetched(path: &str) -> std::path::PathBuf {
 }
 
 pub const PROMTOOL: &str = "prometheus/usr/bin/promtool";
+pub const FIRST_RELEASE: &str = "release-d1ea2f0/bin/vhost-user-tap";
+
+/// User-mode Linux 6.1 has no room for those registers, and panics. The emulated lab's CPU has none.
+fn has_amx() -> bool {
+    std::fs::read_to_string("/proc/cpuinfo").unwrap().contains(" amx_tile")
+}
 
 impl Need for Tool {
     fn is_met(&self) -> bool {
@@ -39,7 +52,9 @@ impl Need for Tool {
             Self::RealGuest => fetched("base.cpio").exists(),
             Self::QemuTen => fetched("qemu-10").exists(),
             Self::QemuEleven => fetched("qemu-11").exists(),
-            Self::Uml => fetched("linux-uml/modules.cpio").exists(),
+            Self::Uml => fetched("linux-uml/modules.cpio").exists() && !has_amx(),
+            Self::Alioth => fetched("alioth/bin/alioth").exists(),
+            Self::FirstRelease => fetched(FIRST_RELEASE).exists(),
             Self::OldKernel => fetched("linux-6.1/modules.cpio").exists(),
             Self::Promtool => fetched(PROMTOOL).exists(),
             Self::Dpdk => installed("dpdk-testpmd"),
@@ -48,5 +63,31 @@ impl Need for Tool {
             Self::Perf => installed("perf"),
             Self::Man => installed("man"),
         }
+    }
+}
+
+/// A `/dev/kvm` under which the real guest boots.
+#[derive(Clone, Copy, Debug)]
+pub struct Kvm;
+
+impl fmt::Display for Kvm {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.write_str("kvm")
+    }
+}
+
+impl Need for Kvm {
+    fn is_met(&self) -> bool {
+        Tool::RealGuest.is_met() && Accelerator::best() == Accelerator::Kvm
+    }
+}
+
+impl Need for OwnBuild {
+    fn is_met(&self) -> bool {
+        self.directory().is_some()
+    }
+
+    fn excuse(&self) -> Option<String> {
+        (!self.is_met()).then(|| format!("set {} to its directory", self.variable()))
     }
 }

@@ -59,7 +59,7 @@ fn main() -> ExitCode {
     let duration = lab::stretched(Duration::from_secs(2));
     // One guest serves for both. It reconnects to the second backend.
     let trials = MODES.map(|(mode, options)| {
-        // A guest that is emulated twice over can count as too slow for backpressure.
+        // A guest in an emulated lab can count as too slow for backpressure.
         let patience = if lab::is_emulated() { " --stall-timeout off" } else { "" };
         let options = &format!("{options}{patience}");
         println!("==> backpressure {mode}: vhost-user-tap --socket-path ... --tap {TAP} {options}");
@@ -89,7 +89,7 @@ fn main() -> ExitCode {
         "\nA full TAP drops whatever comes next. A qdisc chooses what to drop, and lets pings pass."
     );
     if lab::is_emulated() {
-        println!("The host is emulated here, and the guest twice over, so both are slow.");
+        println!("The host and its KVM are emulated here, so these are not a real host's speeds.");
     }
     ExitCode::SUCCESS
 }

@@ -1,10 +1,5 @@
-//! Boots the usual guest with each QEMU that is there, and saves it for an emulated lab.
-
-use qemu_guest::{Qemu, Vm};
+//! Boots a guest and saves it, for the benchmarks in an emulated lab.
 
 fn main() {
-    [Qemu::System, Qemu::Ten, Qemu::Eleven]
-        .into_iter()
-        .filter(|qemu| qemu.is_installed())
-        .for_each(Vm::save);
+    qemu_guest::save_guest();
 }

@@ -1,16 +1,16 @@
 //! User-mode Linux, which passes all that the backend offers to Linux's own driver.
 
-use qemu_guest::{GUEST, Uml, traffic};
+use qemu_guest::{GUEST, Machine, traffic};
 use rig::{Backend, Host, TAP};
 
-use crate::tools::Tool::{RealGuest, Uml as UserModeLinux};
+use crate::tools::Tool::{RealGuest, Uml};
 
 on_both_engines!(
-    traffic_crosses_and_returns_after_a_driver_reload[RealGuest, UserModeLinux],
-    the_card_returns_after_a_restart_of_the_backend[RealGuest, UserModeLinux],
+    traffic_crosses_and_returns_after_a_driver_reload[RealGuest, Uml],
+    the_card_returns_after_a_restart_of_the_backend[RealGuest, Uml],
 );
 
-once!(the_guest_sees_the_configuration_and_gives_commands[RealGuest, UserModeLinux]);
+once!(the_guest_sees_the_configuration_and_gives_commands[RealGuest, Uml]);
 
 fn start(host: &Host, options: &str) -> Backend {
     let backend = Backend::start(host, &format!("--mac 52:54:00:00:00:02 {options}"));
@@ -20,7 +20,7 @@ fn start(host: &Host, options: &str) -> Backend {
 
 fn traffic_crosses_and_returns_after_a_driver_reload(host: &Host) {
     let backend = start(host, "--queue-pairs 2");
-    let mut uml = Uml::boot(host, &backend.socket);
+    let mut uml = Machine::uml(host, &backend.socket);
     uml.sh("agent echo");
     for _ in 0..3 {
         traffic::echo(GUEST);
@@ -35,7 +35,7 @@ fn traffic_crosses_and_returns_after_a_driver_reload(host: &Host) {
 fn the_card_returns_after_a_restart_of_the_backend(host: &Host) {
     let driver = "cd /sys/bus/platform/drivers/virtio-uml; echo virtio-uml.0";
     let backend = start(host, "");
-    let mut uml = Uml::boot(host, &backend.socket);
+    let mut uml = Machine::uml(host, &backend.socket);
     uml.sh(&format!("agent echo; ping -c 1 192.0.2.1; {driver} > unbind"));
     drop(backend);
     let mut backend = start(host, "");
@@ -48,7 +48,7 @@ fn the_card_returns_after_a_restart_of_the_backend(host: &Host) {
 fn the_guest_sees_the_configuration_and_gives_commands(host: &Host) {
     let backend = start(host, "--queue-pairs 3");
     host.sh("ip link set tap0 mtu 3000");
-    let mut uml = Uml::boot(host, &backend.socket);
+    let mut uml = Machine::uml(host, &backend.socket);
     assert_eq!(uml.sh("cd /sys/class/net/eth0; cat address mtu"), "52:54:00:00:00:02\n3000");
     for (change, carrier) in [("down", 0), ("up", 1)] {
         host.sh(&format!("ip link set tap0 {change}"));

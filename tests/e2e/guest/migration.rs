@@ -3,7 +3,6 @@
 use qemu_guest::traffic::Echo;
 use qemu_guest::{Config, GUEST, Nic, Qemu, Testbed, Vm};
 use rig::{Backend, Host, wait_until};
-use serde_json::json;
 
 on_each_qemu!(a_stream_crosses_a_migration, the_bridge_learns_where_a_silent_guest_went,);
 
@@ -29,16 +28,10 @@ fn a_stream_crosses_a_migration(host: &Host, qemu: Qemu) {
     source.sh("agent echo");
     let stream = Echo::start(GUEST, 0);
     stream.expect_progress();
-    // Slow at first, so that frames are written to pages that have been copied already.
-    source.execute("migrate-set-parameters", json!({ "max-bandwidth": 8 << 20 }));
-    source.start_migration(host, &mut target);
+    source.migrate_slowly(host, &mut target);
     old.wait_until("logging is on", |stats| stats.has_feature("LOG_ALL"));
     old.upgrade(host, "");
     stream.expect_progress();
-    source.execute(
-        "migrate-set-parameters",
-        json!({ "max-bandwidth": 1 << 30, "downtime-limit": 1000 }),
-    );
     source.finish_migration(&mut target);
     stream.expect_progress();
     stream.finish();

@@ -27,6 +27,7 @@ macro_rules! on_each_qemu {
 }
 
 mod device;
+mod failures;
 mod flood;
 mod life;
 mod migration;

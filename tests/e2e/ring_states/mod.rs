@@ -28,6 +28,7 @@ once!(
     a_ring_in_unshared_memory_is_logged,
     a_pair_that_a_pause_leaves_disabled_gives_up_its_queue,
     a_misaligned_ring_costs_the_connection,
+    a_kick_on_an_unused_ring_is_no_sign_of_private_memory,
 );
 
 fn two_pairs() -> Driver {
@@ -117,4 +118,20 @@ fn a_misaligned_ring_costs_the_connection(host: &Host) {
     guest.front_end.expect_close();
     backend.expect_log("SET_VRING_ADDR");
     assert_eq!(backend.stats().get("/control/protocol_errors"), 1);
+}
+
+/// Cloud Hypervisor kicks every ring when a pause ends.
+fn a_kick_on_an_unused_ring_is_no_sign_of_private_memory(host: &Host) {
+    let driver = Driver { prefilled: false, ..two_pairs() };
+    let (backend, _, mut guest) = plug(host, "--queue-pairs 2", driver);
+    guest.rx[0].refill();
+    backend.expect_asleep();
+    let kicks = |stats: &rig::Stats| stats.sum("rx/kicks") + stats.sum("tx/kicks");
+    let before = kicks(&backend.stats());
+    for queue in [&guest.tx[0].queue, &guest.rx[1].queue, &guest.tx[1].queue] {
+        queue.kick.write(1).unwrap();
+    }
+    backend.wait_until("it has seen them", |stats| kicks(stats) == before + 3);
+    backend.expect_asleep();
+    assert!(!backend.log().contains("warn"));
 }

@@ -53,8 +53,12 @@ impl Backend {
 
     /// Starts a backend on the device `tap`, with a socket named after it.
     pub fn start_on(host: &Host, tap: &str, options: &str) -> Self {
+        Self::start_as(Self::command(), host, tap, options)
+    }
+
+    /// The same with another build of the program.
+    pub fn start_as(mut command: Command, host: &Host, tap: &str, options: &str) -> Self {
         let socket = host.path(&format!("{tap}.sock"));
-        let mut command = Self::command();
         command
             .arg("--socket-path")
             .arg(&socket)

@@ -9,7 +9,7 @@ use nix::mount::{MsFlags, mount};
 use nix::sched::{CloneFlags, unshare};
 use tempfile::TempDir;
 
-use crate::Vmm;
+use crate::{Alarm, Vmm};
 
 /// The name of the TAP, where there is only one.
 pub const TAP: &str = "tap0";
@@ -54,6 +54,8 @@ pub struct Host {
     pub(crate) engine: &'static str,
     /// What its software guests play.
     pub vmm: Vmm,
+    /// What a real guest raises if it fails.
+    pub alarm: Alarm,
 }
 
 impl Host {
@@ -71,7 +73,7 @@ impl Host {
         let _ = fs::write("/proc/sys/net/ipv6/conf/default/disable_ipv6", "1");
         let directory = TempDir::with_prefix("vut-").unwrap();
         fs::set_permissions(&directory, Permissions::from_mode(0o777)).unwrap();
-        Self { directory, engine, vmm: Vmm::default() }
+        Self { directory, engine, vmm: Vmm::default(), alarm: Alarm::default() }
     }
 
     /// Runs `work` on a host of its own, and leaves the caller's namespace and CPUs as they are.

@@ -4,6 +4,7 @@
 //! sends and receives on its TAP, and a [`Guest`] plays front end and virtio driver. The rig shares
 //! no code with the backend, and reports every failure by panicking.
 
+mod alarm;
 mod backend;
 mod card;
 mod control;
@@ -29,6 +30,7 @@ mod vmm;
 mod wait;
 mod wire;
 
+pub use alarm::Alarm;
 pub use backend::Backend;
 pub use card::{Card, VhostNet, VhostUser};
 pub use control::Control;

@@ -21,8 +21,18 @@ impl Process {
     /// Starts `command`, with its output in `log`.
     pub fn spawn(command: &mut Command, log: PathBuf) -> Self {
         let file = File::create(&log).unwrap();
+        Self::launch(command.stdout(file.try_clone().unwrap()).stderr(file), log)
+    }
+
+    /// Starts `command` on a terminal, with only its errors in `log`.
+    pub fn spawn_on(terminal: File, mut command: Command, log: PathBuf) -> Self {
+        command.stdin(terminal.try_clone().unwrap()).stdout(terminal);
+        Self::launch(command.stderr(File::create(&log).unwrap()), log)
+    }
+
+    fn launch(command: &mut Command, log: PathBuf) -> Self {
         sys::die_with_parent(command);
-        let child = command.stdout(file.try_clone().unwrap()).stderr(file).spawn();
+        let child = command.spawn();
         Self {
             child: child.unwrap_or_else(|error| panic!("cannot start {command:?}: {error}")),
             log,
