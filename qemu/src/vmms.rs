@@ -76,10 +76,17 @@ impl Machine {
         let (ours, theirs) = UnixStream::pair().unwrap();
         // The guest's processes are the host's too, and end with the first of their namespace.
         let mut uml = Command::new("unshare");
+        // With AMX, the CPU's XSAVE area is larger than Linux 6.1's buffer for it, and its first
+        // process dies. If it cannot read that area at all, it uses the older one of FXSAVE.
+        if std::fs::read_to_string("/proc/cpuinfo").unwrap().contains(" amx_tile") {
+            sys::forbid_ptrace(&mut uml, libc::PTRACE_GETREGSET);
+        }
         let line = sys::pass(&mut uml, &theirs);
         uml.args(["--pid", "--fork", "--mount-proc", "--kill-child"])
             .arg(project("target/rig/linux-uml/usr/bin/linux.uml"))
             .args(["mem=256M", "rdinit=/opt/init", "con=null", "con0=null,fd:1", "ssl=null"])
+            // So its programs keep to the registers that FXSAVE has.
+            .arg("GLIBC_TUNABLES=glibc.cpu.hwcaps=-AVX,-AVX2,-AVX512F,-AVX512VL,-AVX_Fast_Unaligned_Load")
             .args(["cards=1", &format!("ssl1=fd:{line},fd:{line}")])
             .arg(format!("initrd={}", files.initramfs().display()))
             .arg(format!("uml_dir={}", host.path("").display()))

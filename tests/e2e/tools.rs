@@ -38,11 +38,6 @@ pub fn fetched(path: &str) -> std::path::PathBuf {
 pub const PROMTOOL: &str = "prometheus/usr/bin/promtool";
 pub const FIRST_RELEASE: &str = "release-d1ea2f0/bin/vhost-user-tap";
 
-/// User-mode Linux 6.1 has no room for those registers, and panics. The emulated lab's CPU has none.
-fn has_amx() -> bool {
-    std::fs::read_to_string("/proc/cpuinfo").unwrap().contains(" amx_tile")
-}
-
 impl Need for Tool {
     fn is_met(&self) -> bool {
         let installed = |program| which::which(program).is_ok();
@@ -52,7 +47,7 @@ impl Need for Tool {
             Self::RealGuest => fetched("base.cpio").exists(),
             Self::QemuTen => fetched("qemu-10").exists(),
             Self::QemuEleven => fetched("qemu-11").exists(),
-            Self::Uml => fetched("linux-uml/modules.cpio").exists() && !has_amx(),
+            Self::Uml => fetched("linux-uml/modules.cpio").exists(),
             Self::Alioth => fetched("alioth/bin/alioth").exists(),
             Self::FirstRelease => fetched(FIRST_RELEASE).exists(),
             Self::OldKernel => fetched("linux-6.1/modules.cpio").exists(),

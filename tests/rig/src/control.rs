@@ -9,11 +9,13 @@ pub struct Control {
     /// The ring.
     pub queue: Queue,
     buffer: u64,
+    /// Whether it spins for each answer, and gets no interrupts.
+    pub(crate) polls: bool,
 }
 
 impl Control {
-    pub(crate) fn new(memory: Arc<Memory>, event_idx: bool) -> Self {
-        Self { buffer: memory.allocate(4096), queue: Queue::new(memory, 64, event_idx) }
+    pub(crate) fn new(memory: Arc<Memory>, event_idx: bool, polls: bool) -> Self {
+        Self { polls, buffer: memory.allocate(4096), queue: Queue::new(memory, 64, event_idx) }
     }
 
     /// Gives a command in three descriptors, as Linux does, and returns whether it succeeded.
@@ -43,7 +45,9 @@ impl Control {
     pub fn submit(&mut self, head: u16) -> u32 {
         self.queue.offer(head);
         self.queue.publish();
-        assert!(self.queue.sleep(PATIENCE), "no answer to a command");
+        let answered =
+            if self.polls { self.queue.spin(PATIENCE) } else { self.queue.sleep(PATIENCE) };
+        assert!(answered, "no answer to a command");
         self.queue.reap().unwrap().1
     }
 

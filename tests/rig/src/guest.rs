@@ -1,10 +1,13 @@
 //! A software front end with its virtio-net driver: much faster than a VM, and free to misbehave.
 
+use std::cell::Cell;
 use std::net::Shutdown;
 use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
+
+use nix::sys::eventfd::EventFd;
 
 use crate::backend::Ledger;
 use crate::features::{EVENT_IDX, IN_ORDER, PROTOCOL_FEATURES};
@@ -25,6 +28,8 @@ pub struct Guest {
     pub control: Option<Control>,
     pub requests: Option<UnixStream>,
     vmm: Vmm,
+    /// What it has last sent with SET_FEATURES, on this connection.
+    features_sent: Cell<Option<u64>>,
     /// The rings between those in use and the control ring.
     idle_rings: Vec<Queue>,
     relay: Option<Relay>,
@@ -60,6 +65,7 @@ impl Guest {
             control: None,
             requests: None,
             vmm,
+            features_sent: Cell::default(),
             idle_rings: Vec::new(),
             relay: None,
             ledger: None,
@@ -89,6 +95,11 @@ impl Guest {
                     let (ours, theirs) = UnixStream::pair().unwrap();
                     self.front_end.set(request, &[], &[theirs.as_fd()]);
                     self.requests = Some(ours);
+                }
+                Request::SetVringErr => {
+                    for ring in 0..self.front_end.get(Request::GetQueueNum, &[]) {
+                        self.front_end.set(request, &[ring], &[EventFd::new().unwrap().as_fd()]);
+                    }
                 }
                 Request::AddMemReg => {
                     let region = [0, 0, self.memory.size(), Memory::FRONT_END_BASE, 0];
@@ -124,7 +135,8 @@ impl Guest {
             let idle =
                 (2 * driver.pairs..2 * pairs).map(|_| Queue::new(memory.clone(), 8, event_idx));
             self.idle_rings = idle.collect();
-            self.control = Some(Control::new(memory.clone(), event_idx));
+            self.control =
+                Some(Control::new(memory.clone(), event_idx, !self.vmm.interrupts_for_commands()));
         }
         self.relay =
             (self.vmm == Vmm::Libkrun).then(|| Relay::start(self.queues().map(|ring| ring.1)));
@@ -177,7 +189,13 @@ impl Guest {
         let (once, groups) = self.vmm.activation();
         for &request in once {
             match request {
-                Request::SetFeatures => self.front_end.set(request, &[self.driver.features], &[]),
+                Request::SetFeatures => {
+                    let features = self.driver.features;
+                    let changed = self.features_sent.replace(Some(features)) != Some(features);
+                    if changed || self.vmm.repeats_features() {
+                        self.front_end.set(request, &[features], &[]);
+                    }
+                }
                 Request::SetMemTable => self.share_memory(&[]),
                 _ => self.front_end.set(request, &[], &[]),
             }
@@ -206,6 +224,10 @@ impl Guest {
             Request::SetVringAddr => self.send_address(ring, queue, false),
             Request::SetVringErr => descriptor(queue.error.as_fd()),
             Request::SetVringKick => descriptor(queue.kick.as_fd()),
+            Request::SetVringCall
+                if self.control.as_ref().is_some_and(|control| {
+                    control.polls && std::ptr::eq(queue, &control.queue)
+                }) => {}
             Request::SetVringCall => {
                 descriptor(self.relay.as_ref().map_or(queue.call.as_fd(), AsFd::as_fd))
             }
@@ -289,6 +311,7 @@ impl Guest {
     /// Goes on with the same rings on a new connection, as QEMU does when a backend has restarted.
     pub fn reconnect(&mut self, front_end: FrontEnd) {
         self.front_end = front_end;
+        self.features_sent.set(None);
         self.greet(true);
         self.start();
         self.enable(self.driver.pairs);

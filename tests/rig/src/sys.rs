@@ -209,17 +209,28 @@ pub fn pass(command: &mut Command, fd: impl AsFd) -> String {
 
 /// Makes the system call `number` fail with EPERM in the child, as a container's filter does.
 pub fn forbid(command: &mut Command, number: libc::c_long) {
+    forbid_matching(command, &[(0, number.try_into().unwrap())]);
+}
+
+/// The same for one request of `ptrace`.
+pub fn forbid_ptrace(command: &mut Command, request: u32) {
+    forbid_matching(command, &[(0, libc::SYS_ptrace.try_into().unwrap()), (16, request)]);
+}
+
+/// Each of `words` is an offset into `struct seccomp_data`, and the value there.
+fn forbid_matching(command: &mut Command, words: &[(u32, u32)]) {
     let step = |code, jf, k| libc::sock_filter { code, jt: 0, jf, k };
-    let filter = [
-        step(0x20, 0, 0),
-        step(0x15, 1, number.try_into().unwrap()),
-        step(0x06, 0, libc::SECCOMP_RET_ERRNO | libc::EPERM.cast_unsigned()),
-        step(0x06, 0, libc::SECCOMP_RET_ALLOW),
-    ];
+    let allow = step(0x06, 0, libc::SECCOMP_RET_ALLOW);
+    let unless = |(offset, value)| {
+        [step(0x20, 0, offset), libc::sock_filter { jt: 1, ..step(0x15, 0, value) }, allow]
+    };
+    let mut filter = Vec::from_iter(words.iter().copied().flat_map(unless));
+    filter.push(step(0x06, 0, libc::SECCOMP_RET_ERRNO | libc::EPERM.cast_unsigned()));
+    let len = filter.len().try_into().unwrap();
     // SAFETY: prctl is async-signal-safe, and only reads the program.
     unsafe {
         command.pre_exec(move || {
-            let program = libc::sock_fprog { len: 4, filter: filter.as_ptr().cast_mut() };
+            let program = libc::sock_fprog { len, filter: filter.as_ptr().cast_mut() };
             check(libc::prctl(libc::PR_SET_SECCOMP, libc::SECCOMP_MODE_FILTER, &raw const program))
                 .map(drop)
         })

@@ -40,7 +40,7 @@ impl Vmm {
             Self::CloudHypervisor => &[SetOwner, SetProtocolFeatures, GetQueueNum, GetConfig],
             Self::Crosvm => &[SetOwner, SetProtocolFeatures, SetBackendReqFd, GetQueueNum],
             Self::Libkrun => &[SetProtocolFeatures, GetQueueNum],
-            Self::Alioth => &[SetProtocolFeatures, GetQueueNum, SetOwner, AddMemReg],
+            Self::Alioth => &[SetProtocolFeatures, GetQueueNum, SetVringErr, SetOwner, AddMemReg],
         }
     }
 
@@ -93,6 +93,11 @@ impl Vmm {
                 ],
             ),
         }
+    }
+
+    /// Whether it sends the features again if they are the same.
+    pub(crate) fn repeats_features(self) -> bool {
+        self != Self::Crosvm
     }
 
     /// How it resets the device.
@@ -149,6 +154,11 @@ impl Vmm {
     /// Whether the backend gets the control ring, and all rings of pairs that are not in use.
     pub fn passes_control_ring(self) -> bool {
         matches!(self, Self::Crosvm | Self::Libkrun | Self::Alioth)
+    }
+
+    /// Whether it gives the control ring a call descriptor. Linux polls that ring.
+    pub(crate) fn interrupts_for_commands(self) -> bool {
+        self != Self::Alioth
     }
 
     /// What it gives as the base of a ring.
