@@ -56,8 +56,7 @@ impl VhostUserBackendReqHandlerMut for Session {
     }
 
     fn reset_owner(&mut self) -> Result<()> {
-        let (rings, common) = self.rings_mut();
-        rings.reset(common);
+        self.rings.reset();
         Ok(())
     }
 

@@ -59,8 +59,9 @@ pub struct SavedSession {
     mtu: Option<u16>,
     config_mac: [u8; 6],
     config_mtu: u16,
+    /// Absent from what the first release that could hand over saves.
     #[serde(default)]
-    config_mtu_was_read: bool,
+    config_mtu_was_read: Option<bool>,
     channel: Option<FileRef>,
     rings: Vec<SavedRing>,
     choices: Option<SavedChoices>,
@@ -85,7 +86,7 @@ impl Session {
             mtu: self.mtu,
             config_mac: self.config.mac,
             config_mtu: self.config.mtu,
-            config_mtu_was_read: self.config.mtu_was_read,
+            config_mtu_was_read: Some(self.config.mtu_was_read),
             channel: files.put_any(self.config.channel.as_ref())?,
             rings: self.rings.iter().map(|ring| ring.save(files)).collect::<io::Result<_>>()?,
             choices: self.choices.map(|Choices { pairs, suspended }| SavedChoices {
@@ -114,7 +115,10 @@ impl Session {
         }
         (self.mtu, self.config.mac, self.config.mtu) =
             (saved.mtu, saved.config_mac, saved.config_mtu);
-        self.config.mtu_was_read = saved.config_mtu_was_read;
+        // The front ends that pass on the control ring also pass on the configuration.
+        let passes_config =
+            saved.choices.is_some() && self.protocol.contains(VhostUserProtocolFeatures::CONFIG);
+        self.config.mtu_was_read = saved.config_mtu_was_read.unwrap_or(passes_config);
         self.config.channel = files.take_any(saved.channel)?;
         if let Some(SavedChoices { pairs, suspended }) = saved.choices {
             self.choices = Some(Choices { pairs, suspended: features(suspended)? });

@@ -110,6 +110,10 @@ impl Session {
         match self.rings[2 * pair].state() {
             _ if pair >= chosen.min(self.driver_pairs()) => QueueUse::Detach,
             State::Running => QueueUse::Attach,
+            // A front end that cannot disable a pair does not start it.
+            State::Waiting if self.common().enables_all_rings() && self.driver_runs() => {
+                QueueUse::Detach
+            }
             State::Suspended | State::Waiting => QueueUse::Keep,
             State::Discarding | State::Disabled => QueueUse::Detach,
         }

@@ -43,6 +43,14 @@ once!(
     detach_returns_when_the_successor_serves,
     an_interrupted_successor_leaves_the_old_backend_running,
 );
+register!(
+    the_first_release_hands_over_the_mtu,
+    "",
+    "auto",
+    [FirstRelease],
+    the_first_release_hands_over_the_mtu,
+    Crosvm
+);
 register!(a_drivers_choices_pass_on, "", "auto", [], a_drivers_choices_pass_on, Crosvm);
 
 fn a_hundred_upgrades_lose_repeat_and_reorder_nothing(host: &Host) {
@@ -84,6 +92,16 @@ fn the_first_release_hands_over_a_pause(host: &Host) {
         crate::multiqueue::flows(&wire, &mut guest);
         assert_eq!(backend.stats().losses(), 0);
     }
+}
+
+fn the_first_release_hands_over_the_mtu(host: &Host) {
+    let mut backend = first_release(host, "");
+    let (mut guest, wire) = (Guest::connect(&backend), Wire::duplex(TAP));
+    backend.upgrade(host, "");
+    host.sh("ip link set tap0 mtu 9000");
+    wire.send_flow(1, 0..1, 9014);
+    guest.exchange(&wire, 1514);
+    assert_eq!(backend.stats().sum("rx/drops/too_big"), 1);
 }
 
 fn upgrade_under_traffic(host: &Host, mut backend: Backend, options: &str, upgrades: u64) {

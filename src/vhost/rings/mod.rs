@@ -80,24 +80,22 @@ impl Rings {
         Ok(())
     }
 
-    /// RESET_OWNER, for which the specification suggests disabling all rings. If they will be
-    /// enabled by the next features alone, they are stopped too.
-    pub fn reset(&mut self, common: Common<'_>) {
-        for ring in &mut self.rings {
-            ring.apply(Event::Suspend);
-            if common.enables_all_rings() {
-                ring.stop();
-            }
-        }
+    /// RESET_OWNER, for which the specification suggests disabling all rings.
+    pub fn reset(&mut self) {
+        self.rings.iter_mut().for_each(|ring| ring.apply(Event::Suspend));
     }
 
     /// SET_FEATURES. That may be a new driver's, so no stopped ring resumes where it was.
     pub fn follow_features(&mut self, common: Common<'_>) -> Result<(), Violation> {
         for ring in &mut self.rings {
-            ring.forget_stopped_layout();
             if common.enables_all_rings() {
+                // One that was disabled is of the last driver, which could enable rings.
+                if ring.started.is_some() && !ring.state().is_enabled() {
+                    ring.stop();
+                }
                 ring.enable();
             }
+            ring.forget_stopped_layout();
         }
         self.advance(common)
     }

@@ -38,7 +38,7 @@ pub struct SavedRing {
     untranslated: Option<([u64; 3], Option<u64>)>,
     /// The size and the addresses that it had when it was stopped.
     #[serde(default)]
-    stopped: (Option<u16>, Option<Addresses>),
+    stopped: Option<(Option<u16>, Option<Addresses>)>,
     base: u16,
     enablement: Enablement,
     kick: Option<FileRef>,
@@ -77,7 +77,7 @@ impl Vring {
                 Some(Areas::FrontEnd(addresses)) => Some((addresses, self.layout.log_address)),
                 _ => None,
             },
-            stopped: self.stopped.save(),
+            stopped: Some(self.stopped.save()),
             base: queue.map_or(self.base, QueueT::next_avail),
             enablement: match self.state {
                 State::Waiting | State::Running => Enablement::Enabled,
@@ -104,12 +104,16 @@ impl Vring {
                 Enablement::Disabled => State::Disabled,
             },
             layout: Layout::restore((saved.size, saved.addresses)),
-            stopped: Layout::restore(saved.stopped),
+            stopped: saved.stopped.map(Layout::restore).unwrap_or_default(),
             base: saved.base,
             kick: files.take_any(saved.kick)?.map(Arc::new),
             error_fd: files.take_any(saved.error)?.map(Arc::new),
             ..Self::default()
         };
+        // The first release left a stopped ring its layout.
+        if saved.stopped.is_none() && ring.kick.is_none() {
+            ring.stop();
+        }
         if let Some((addresses, log_address)) = saved.untranslated {
             ring.set_addresses(addresses, log_address);
         }

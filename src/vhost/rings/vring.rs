@@ -52,7 +52,7 @@ impl Common<'_> {
     }
 
     /// "Ring states": features without protocol features enable all rings.
-    pub(super) fn enables_all_rings(&self) -> bool {
+    pub fn enables_all_rings(&self) -> bool {
         self.features.is_some() && !self.has(Features::PROTOCOL_FEATURES)
     }
 }
@@ -123,6 +123,10 @@ impl Vring {
     pub fn set_size(&mut self, size: u32) -> Result<(), Violation> {
         let valid = u16::try_from(size).ok().filter(|size| size.is_power_of_two());
         let size = Some(valid.ok_or(Violation::RingSize(size))?);
+        // With another size, a ring in use would reach beyond its areas. It is being set up anew.
+        if self.state.is_processed() && self.layout.size != size {
+            self.kick = None;
+        }
         (self.layout.size, self.unchecked) = (size, true);
         Ok(())
     }
@@ -226,6 +230,7 @@ impl Vring {
             return Ok(());
         }
         self.drop_queue();
+        self.unchecked = true;
         if let Some(layout) = layout {
             self.started = Some(self.build_queue(layout)?);
             self.apply(Event::Start);

@@ -5,6 +5,7 @@ mod orders;
 use std::os::fd::AsFd;
 
 use nix::sys::eventfd::EventFd;
+use rig::features::{LOG_ALL, MODERN, PROTOCOL_FEATURES};
 use rig::frame::{self, Checker};
 use rig::protocol::{Request::*, state};
 use rig::{Backend, Driver, Halt, Host, TAP, Wire};
@@ -27,6 +28,9 @@ once!(
     a_ring_that_is_enabled_and_incomplete_is_logged_once,
     a_ring_in_unshared_memory_is_logged,
     a_pair_that_a_pause_leaves_disabled_gives_up_its_queue,
+    a_ring_that_waits_for_the_log_is_logged,
+    a_ring_that_is_set_up_anew_never_runs_with_the_wrong_size,
+    a_front_end_that_cannot_enable_rings_may_start_fewer_pairs,
     a_misaligned_ring_costs_the_connection,
     a_kick_on_an_unused_ring_is_no_sign_of_private_memory,
 );
@@ -108,6 +112,33 @@ fn a_pair_that_a_pause_leaves_disabled_gives_up_its_queue(host: &Host) {
     wire.send_flow(flow, 0..40, 60);
     (0..2).for_each(|ring| guest.send_part(SetVringEnable, ring));
     backend.wait_until("they are counted", |stats| stats.sum("rx/drops/queue_disabled") == 40);
+    assert_eq!(spray(&Wire::sender(TAP).unlimited(), &mut guest, 0), [0]);
+}
+
+fn a_ring_that_waits_for_the_log_is_logged(host: &Host) {
+    let (backend, _, guest) = plug(host, "", Driver::default());
+    // After this line, the backend has looked at all that came before.
+    guest.front_end.set(SetVringEnable, &[state(2, 1)], &[]);
+    backend.expect_log("ring 2");
+    guest.front_end.set(SetFeatures, &[MODERN | LOG_ALL], &[]);
+    backend.expect_log("ring 0 is enabled and cannot start; it lacks the log");
+}
+
+fn a_ring_that_is_set_up_anew_never_runs_with_the_wrong_size(host: &Host) {
+    let (backend, wire, mut guest) = plug(host, "", Driver { ring_size: 8, ..Driver::default() });
+    guest.front_end.set(SetVringNum, &[state(0, 1024)], &[]);
+    wire.send_flow(1, 0..1, 60);
+    backend.wait_until("it waits", |stats| stats.sum("rx/held") == 1);
+    assert_eq!(backend.stats().active_pairs(), 0);
+    guest.load(Driver { ring_size: 1024, ..Driver::default() });
+    guest.rx[0].expect(&mut Checker::default(), 1);
+}
+
+fn a_front_end_that_cannot_enable_rings_may_start_fewer_pairs(host: &Host) {
+    let driver =
+        |pairs| Driver { features: MODERN - PROTOCOL_FEATURES, pairs, ..Driver::default() };
+    let (_backend, _, mut guest) = plug(host, "--queue-pairs 2", driver(2));
+    guest.reset(driver(1));
     assert_eq!(spray(&Wire::sender(TAP).unlimited(), &mut guest, 0), [0]);
 }
 
