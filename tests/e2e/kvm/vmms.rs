@@ -51,7 +51,8 @@ fn cloud_hypervisor(host: &Host) {
 
     port.announce("a reboot");
     guest.sh("reboot -f");
-    port.lost = port.backend.stats().sum("rx/drops/disconnected");
+    // It disconnects for that, and the TAP has no carrier meanwhile.
+    port.lost = port.backend.stats().losses();
     port.traffic_crosses(&mut guest);
 }
 
