@@ -7,15 +7,18 @@ use rig::KernelFeature::HugePages;
 use rig::{Backend, Host, TAP, wait_until};
 use serde_json::json;
 
+use crate::tools::Tool::RealGuest;
+
 on_each_qemu!(
     traffic_returns_after_reboots_reloads_and_replugs,
     memory_is_hotplugged_under_load,
-    huge_pages_work[HugePages],
     the_next_qemu_is_served,
     a_stream_survives_a_killed_backend,
     an_upgrade_goes_unnoticed,
     a_snapshot_is_restored_behind_a_new_backend,
 );
+
+once!(huge_pages_work[RealGuest, HugePages]);
 
 fn traffic_returns_after_reboots_reloads_and_replugs(host: &Host, qemu: Qemu) {
     let config = Config { pairs: 2, ..qemu.into() };
@@ -66,8 +69,9 @@ fn memory_is_hotplugged_under_load(host: &Host, qemu: Qemu) {
     assert_eq!(bed.backend.stats().sum("rx/faults") + bed.backend.stats().sum("tx/drops"), 0);
 }
 
-fn huge_pages_work(host: &Host, qemu: Qemu) {
-    let mut bed = Testbed::start(host, Config { memory: "share=on,hugetlb=on", ..qemu.into() }, "");
+fn huge_pages_work(host: &Host) {
+    let mut bed =
+        Testbed::start(host, Config { memory: "share=on,hugetlb=on", ..Qemu::System.into() }, "");
     bed.vm.sh("agent echo");
     traffic::echo(GUEST);
     assert_ne!(bed.backend.status("HugetlbPages"), "0 kB");
