@@ -126,7 +126,10 @@ impl Config {
         // QEMU 7.2 crashes if an emulated guest uses MSI-X on a vhost-user card.
         let crashes = self.qemu == Qemu::System && Accelerator::best() == Accelerator::Tcg;
         let vectors = if crashes { 0 } else { 2 * self.pairs + 2 };
-        let multiqueue = if self.pairs > 1 { "on" } else { "off" };
+        // In an emulated lab, KVM ends a guest whose first kick follows a page fault (docs/lab.md).
+        // With this feature, the first kick is that of a command within the driver's probe.
+        let kicks_early = rig::lab::is_emulated() && Accelerator::best() == Accelerator::Kvm;
+        let multiqueue = if self.pairs > 1 || kicks_early { "on" } else { "off" };
         format!(
             "virtio-net-pci,id=nic{index},netdev=net{index},mac=52:54:00:00:00:02,romfile=,vectors={vectors},mq={multiqueue}{}",
             self.device

@@ -15,10 +15,11 @@ use rig::Alarm;
 
 use crate::serial::Shell;
 
-/// What the kernel says, and `no-card` in `qemu/init`.
-const FAILURES: [(&str, &str); 2] = [
+/// What the kernel says, `no-card` in `qemu/init`, and QEMU.
+const FAILURES: [(&str, &str); 3] = [
     ("Kernel panic - not syncing", "the guest's kernel panicked"),
     ("no-card: ", "the guest has no network card"),
+    ("KVM internal error", "KVM has stopped the guest"),
 ];
 
 /// A terminal, since some VMMs take nothing else. What it has shown is printed if its owner panics.

@@ -50,12 +50,10 @@ impl Machine {
         port: Option<UnixStream>,
     ) -> Self {
         let (console, terminal) = Console::open(alarm);
+        // The VMM's own messages would get into the output of a shell on the console.
+        let log = port.is_none().then(|| files.get("log"));
         let shell = port.map_or_else(|| console.shell(), Shell::over);
-        Self {
-            process: Process::spawn_on(terminal, vmm, files.get("log")),
-            shell,
-            _console: console,
-        }
+        Self { process: Process::spawn_on(terminal, vmm, log), shell, _console: console }
     }
 
     /// Runs a line in the guest's shell. It must succeed.

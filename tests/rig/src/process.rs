@@ -24,10 +24,11 @@ impl Process {
         Self::launch(command.stdout(file.try_clone().unwrap()).stderr(file), log)
     }
 
-    /// Starts `command` on a terminal, with only its errors in `log`.
-    pub fn spawn_on(terminal: File, mut command: Command, log: PathBuf) -> Self {
-        command.stdin(terminal.try_clone().unwrap()).stdout(terminal);
-        Self::launch(command.stderr(File::create(&log).unwrap()), log)
+    /// Starts `command` on a terminal. Its errors go to `log`, or without one to the terminal too.
+    pub fn spawn_on(terminal: File, mut command: Command, log: Option<PathBuf>) -> Self {
+        let errors = log.as_ref().map_or_else(|| terminal.try_clone(), File::create).unwrap();
+        command.stdin(terminal.try_clone().unwrap()).stdout(terminal).stderr(errors);
+        Self::launch(&mut command, log.unwrap_or_default())
     }
 
     fn launch(command: &mut Command, log: PathBuf) -> Self {
