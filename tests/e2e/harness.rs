@@ -2,7 +2,7 @@
 //!
 //! `tests/run` asks what the tests need, installs that, and takes those whose needs the kernel does
 //! not meet to the lab. There it passes `--include-ignored`, with which an unmet need is a failure.
-//! Only what the user would have to bring is an excuse.
+//! The exception is a program that `tests/run` cannot install: without it, its tests stay ignored.
 
 use std::fmt::Display;
 use std::panic::AssertUnwindSafe;

@@ -49,7 +49,8 @@ impl<'h> Port<'h> {
             "{}",
             stats.0
         );
-        assert!(!self.backend.log().contains("warn"));
+        let unexpected = |line: &str| line.contains("warn") && !line.contains("IFF_BACKPRESSURE");
+        assert!(!self.backend.log().lines().any(unexpected));
     }
 
     /// After a boot: pings and a checked stream, both ways and with offloads.

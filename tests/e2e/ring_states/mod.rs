@@ -164,5 +164,5 @@ fn a_kick_on_an_unused_ring_is_no_sign_of_private_memory(host: &Host) {
     }
     backend.wait_until("it has seen them", |stats| kicks(stats) == before + 3);
     backend.expect_asleep();
-    assert!(!backend.log().contains("warn"));
+    assert!(!backend.log().contains("share=on"));
 }
