@@ -95,11 +95,13 @@ impl Scenario<'_> {
     fn flood(&self, rx: Option<&mut Rx>) -> Result<Timeline> {
         let rate = u32::try_from(lab::scaled(GUEST_RATE))?;
         let (offered, done) = (rx.is_some().then_some(4 * rate), &AtomicBool::new(false));
+        // Beside the flood, an emulated perf can take minutes to start.
+        let longest = lab::stretched(PATIENCE) + self.duration;
         record(Subject { tap: TAP, queue: 0 }, self.duration, self.data, |recording| {
             thread::scope(|scope| {
                 scope.spawn(move || {
                     let (wire, start) = (Wire::sender(TAP), Instant::now());
-                    while !done.load(Relaxed) && start.elapsed() < PATIENCE + self.duration {
+                    while !done.load(Relaxed) && start.elapsed() < longest {
                         wire.flood(1, &[frame::MIN], offered, BURST);
                     }
                 });
