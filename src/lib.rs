@@ -5,7 +5,7 @@
 //! each other one way:
 //!
 //! ```text
-//! cli -> daemon -> vhost -> worker -> { ring, offload -> tap -> flow } -> stats
+//! cli -> daemon -> vhost -> worker -> { ring, offload -> { tap, rx_policy } -> flow } -> stats
 //! ```
 
 #[cfg(not(all(target_os = "linux", target_endian = "little", target_pointer_width = "64")))]
@@ -20,6 +20,7 @@ mod inherited;
 mod offload;
 mod parcel;
 mod ring;
+mod rx_policy;
 mod stats;
 mod sys;
 mod tap;

@@ -14,7 +14,7 @@ use super::offloads::{self, OffloadList};
 use super::rates::RateArgs;
 use super::values::{self, CpuList, Timeout};
 use crate::daemon::{Config, Endpoint};
-use crate::flow::LimitMode;
+use crate::rx_policy::LimitMode;
 use crate::tap::{Engine, Queueing, Source};
 
 /// A ring's index has eight bits in some messages.

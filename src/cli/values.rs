@@ -7,7 +7,7 @@ use macaddr::MacAddr6;
 use nix::sched::CpuSet;
 use nix::unistd::{Gid, Group};
 
-use crate::flow::LimitMode;
+use crate::rx_policy::LimitMode;
 use crate::tap::MAX_BATCH;
 
 const MAX_BUSY_POLL: Duration = Duration::from_secs(1);

@@ -8,7 +8,7 @@
 //!                        <----    Setup, with all descriptors
 //! (starts its workers, and enters its sandbox)
 //! Step::Ready            ---->    (pauses)
-//!                        <----    Remainder: counters, and waiting frames
+//!                        <----    Remainder: counters, policies, and waiting frames
 //! Step::Loaded           ---->
 //!                        <----    Step::Go
 //! (resumes)                       (exits)
@@ -19,7 +19,7 @@
 use std::io;
 use std::os::unix::net::UnixStream;
 use std::path::Path;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use nix::sys::socket::{getsockopt, sockopt};
 use nix::unistd::Uid;
@@ -27,13 +27,13 @@ use serde::{Deserialize, Serialize};
 
 use super::socket::SavedSockets;
 use super::{Error, admin_path, stats_path};
-use crate::flow::Rate;
+use crate::flow::{Bucket, Rate};
 use crate::parcel;
 use crate::vhost::{SavedConnection, SavedDevice};
-use crate::worker::Cargo;
+use crate::worker::{Limits, Snapshot};
 
 /// Of `Setup` and `Remainder`. A field may be added without a new version if it has a default.
-pub const VERSION: u32 = 1;
+pub const VERSION: u32 = 2;
 /// How long one side waits for each step of the other.
 pub const PATIENCE: Duration = Duration::from_secs(5);
 
@@ -49,6 +49,20 @@ pub enum RateSetting {
 pub struct LimitChanges {
     pub to_guest: Option<RateSetting>,
     pub from_guest: Option<RateSetting>,
+}
+
+impl LimitChanges {
+    pub fn apply(&self, limits: &mut Limits) {
+        for (limit, change) in
+            [(&mut limits.to_guest, self.to_guest), (&mut limits.from_guest, self.from_guest)]
+        {
+            match change {
+                Some(RateSetting::Limit(rate)) => *limit = Some(Bucket::new(rate, Instant::now())),
+                Some(RateSetting::Off) => *limit = None,
+                None => {}
+            }
+        }
+    }
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -76,7 +90,10 @@ pub struct Setup {
 
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Remainder {
-    pub pairs: Vec<Cargo>,
+    pub pairs: Vec<Snapshot>,
+    /// What the card owes its limits on rates: towards the guest, and from it.
+    #[serde(default)]
+    pub debts: [Duration; 2],
 }
 
 #[derive(Debug, PartialEq, Eq, Serialize, Deserialize)]

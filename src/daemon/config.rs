@@ -8,7 +8,7 @@ use std::time::Duration;
 use nix::unistd::Gid;
 
 use super::LimitChanges;
-use crate::flow::LimitMode;
+use crate::rx_policy::LimitMode;
 use crate::tap::{Engine, Queueing, Source};
 use crate::vhost::OffloadSet;
 

@@ -14,8 +14,10 @@ use nix::unistd::Uid;
 
 use super::Error;
 use super::socket::{FrontEnds, Listener, Sockets};
+use crate::rx_policy::Rules;
 use crate::stats::{Modes, Report};
 use crate::vhost::{Connection, Device, Progress};
+use crate::worker::Limits;
 
 /// The time between looks at something that cannot be waited for.
 const RETRY_MS: u8 = 50;
@@ -28,6 +30,7 @@ pub struct Control {
     pub connection: Option<Connection>,
     pub user: Uid,
     modes: Modes,
+    rules: Rules,
     started: Instant,
     /// That of the backends whose counters this one carries on.
     pub earlier_uptime: Duration,
@@ -55,6 +58,7 @@ impl Control {
     pub fn new(
         device: Device,
         modes: Modes,
+        rules: Rules,
         sockets: Sockets,
         signals: SignalFd,
         news: Arc<EventFd>,
@@ -65,6 +69,7 @@ impl Control {
             connection: None,
             user: Uid::effective(),
             modes,
+            rules,
             started: Instant::now(),
             earlier_uptime: Duration::ZERO,
             signals,
@@ -234,12 +239,10 @@ impl Control {
 
     fn send_stats(&mut self) -> Result<(), Error> {
         let Some(mut reader) = self.accept(|sockets| &sockets.stats) else { return Ok(()) };
-        let [rate_to_guest, rate_from_guest] =
-            self.device.limits.rates().map(|rate| rate.as_ref().map(ToString::to_string));
         let report = Report {
             version: env!("CARGO_PKG_VERSION").into(),
             uptime_seconds: self.uptime().as_secs_f64(),
-            modes: Modes { rate_to_guest, rate_from_guest, ..self.modes.clone() },
+            modes: modes_under(&self.modes, self.rules, &self.device.limits),
             front_end: self.connection.as_ref().map(Connection::summary),
             control: self.device.control_stats(),
             tap: self.device.tap_stats()?,
@@ -253,4 +256,12 @@ impl Control {
         }
         Ok(())
     }
+}
+
+/// Adds to `modes` those that follow the limits on rates.
+pub fn modes_under(modes: &Modes, rules: Rules, limits: &Limits) -> Modes {
+    let [rate_to_guest, rate_from_guest] =
+        limits.rates().map(|rate| rate.as_ref().map(ToString::to_string));
+    let aqm = if rules.queues(rate_to_guest.is_some()) { "fq-codel" } else { "off" }.into();
+    Modes { aqm, rate_to_guest, rate_from_guest, ..modes.clone() }
 }

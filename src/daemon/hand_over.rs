@@ -24,7 +24,7 @@ impl Control {
         let answer: Answer<()> = match asked {
             Ok((_, Request::Set(changes))) => {
                 self.device.pause(Scope::Everybody)?;
-                self.change_limits(changes);
+                changes.apply(&mut self.device.limits);
                 Ok(self.resume()?)
             }
             Ok((pid, Request::TakeOver { version: VERSION.. })) => match self.hand_over(&socket)? {
@@ -47,19 +47,6 @@ impl Control {
         // Whoever asked may have gone.
         let _ = socket.set_nonblocking(true).and_then(|()| parcel::send(&socket, &answer));
         Ok(false)
-    }
-
-    pub fn change_limits(&mut self, changes: LimitChanges) {
-        let limits = &mut self.device.limits;
-        for (limit, change) in
-            [(&mut limits.to_guest, changes.to_guest), (&mut limits.from_guest, changes.from_guest)]
-        {
-            match change {
-                Some(RateSetting::Limit(rate)) => *limit = Some(Bucket::new(rate, Instant::now())),
-                Some(RateSetting::Off) => *limit = None,
-                None => {}
-            }
-        }
     }
 
     fn save(&self) -> io::Result<(Setup, Files)> {
@@ -94,7 +81,10 @@ impl Control {
             return Ok(ready);
         }
 
-        let remainder = Remainder { pairs: self.device.unload()? };
+        let pairs = self.device.unload()?;
+        let debt = |bucket: Option<&Bucket>| Some(bucket?.debt(Instant::now()));
+        let debts = self.device.limits.buckets().map(|bucket| debt(bucket).unwrap_or_default());
+        let remainder = Remainder { pairs, debts };
         let outcome = admin::greet(socket, admin::PATIENCE / 5)
             .and_then(|_| parcel::send(socket, &remainder))
             .and_then(|()| Step::Loaded.expect(socket))
@@ -108,10 +98,17 @@ impl Control {
 
     /// The successor's second half. It returns with the workers running.
     pub fn take_over(&mut self, socket: &UnixStream, setup: Setup) -> Result<(), Error> {
-        let Remainder { pairs } = parcel::send(socket, &Step::Ready)
+        let Remainder { pairs, debts } = parcel::send(socket, &Step::Ready)
             .and_then(|()| parcel::receive(socket))
             .map_err(Error::Admin)?;
         self.device.load(pairs)?;
+        let earlier = [setup.limits.to_guest, setup.limits.from_guest].into_iter().zip(debts);
+        for (bucket, (setting, debt)) in self.device.limits.buckets().into_iter().zip(earlier) {
+            // As with `set`, another rate starts afresh.
+            if let Some(same) = bucket.filter(|new| setting == Some(RateSetting::Limit(new.rate))) {
+                same.reserve(debt, Instant::now());
+            }
+        }
         // Later, a signal would end the only backend that is left.
         if self.is_told_to_stop() {
             return Err(Error::Interrupted);

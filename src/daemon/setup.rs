@@ -10,18 +10,18 @@ use nix::sys::signal::{SigSet, Signal};
 use nix::sys::signalfd::{SfdFlags, SignalFd};
 
 use super::admin::{self, Answer, Request, Setup, VERSION};
-use super::control::Control;
+use super::control::{Control, modes_under};
 use super::socket::{FrontEnds, Sockets};
-use super::{Config, Endpoint, Error, sandbox};
-use crate::flow::{Backlog, LimitMode, Rules};
+use super::{Config, Endpoint, Error, LimitChanges, sandbox};
 use crate::inherited::Inherited;
 use crate::offload::Coalescing;
 use crate::parcel;
+use crate::rx_policy::{Backlog, LimitMode, Rules};
 use crate::stats::{Journal, Modes};
 use crate::tap::diagnosis::{self, Severity};
 use crate::tap::{Backpressure, Engine, Offloads, Source, Tap};
 use crate::vhost::{Card, Connection, Device, OffloadSet};
-use crate::worker::{self, Settings, Worker};
+use crate::worker::{self, Limits, Settings, Worker};
 
 /// Runs the backend until it is told to stop, or is replaced.
 pub fn serve(config: &Config) -> Result<(), Error> {
@@ -51,8 +51,7 @@ fn start(config: &Config, mut inherited: Inherited, signals: SignalFd) -> Result
         (settings.rules.backlog == Backlog::Qdisc, matches!(config.tap, Source::Named { .. }));
     tap.configure(&config.queueing, short_ring, bring_up)?;
 
-    let mut control = assemble(config, sockets, tap, card, &settings, signals)?;
-    control.change_limits(config.rates);
+    let mut control = assemble(config, sockets, tap, card, &settings, signals, None)?;
     control.resume()?;
     close_sandbox(config, &control)?;
     control.sockets.manager.tell("READY=1");
@@ -75,11 +74,10 @@ fn take_over(config: &Config, path: &Path, signals: SignalFd) -> Result<Control,
     }
     let (settings, card) = (settings(config, &tap, engine(config, &tap)?), card(config, &tap)?);
 
-    let mut control = assemble(config, sockets, tap, card, &settings, signals)?;
+    let mut control = assemble(config, sockets, tap, card, &settings, signals, Some(setup.limits))?;
     let restore = |saved| Connection::restore(saved, &mut files, control.device.new_session());
     control.connection =
         setup.connection.as_ref().map(restore).transpose().map_err(Error::Admin)?;
-    [setup.limits, config.rates].into_iter().for_each(|changes| control.change_limits(changes));
     close_sandbox(config, &control)?;
     control.take_over(&socket, setup)?;
     // There need not be anyone who reads it.
@@ -99,9 +97,12 @@ fn assemble(
     card: Card,
     settings: &Settings,
     signals: SignalFd,
+    inherited_rates: Option<LimitChanges>,
 ) -> Result<Control, Error> {
+    let mut limits = Limits::default();
+    inherited_rates.iter().chain([&config.rates]).for_each(|changes| changes.apply(&mut limits));
     let modes = modes(config, settings, tap.backpressure() == Backpressure::On);
-    log_start(&tap, &modes)?;
+    log_start(&tap, &modes_under(&modes, settings.rules, &limits))?;
     if config.sandbox {
         sandbox::drop_capabilities(dials(&sockets)).map_err(Error::Sandbox)?;
     }
@@ -112,8 +113,9 @@ fn assemble(
         .map(|(pair, queue)| Worker::spawn(pair, queue.clone(), settings.clone(), news.clone()));
     let workers = workers.collect::<Result<_, _>>()?;
     Ok(Control::new(
-        Device::new(tap, card, workers, settings.coalescing),
+        Device::new(tap, card, workers, settings.coalescing, limits),
         modes,
+        settings.rules,
         sockets,
         signals,
         news,
@@ -173,9 +175,10 @@ fn settings(config: &Config, tap: &Tap, engine: Engine) -> Settings {
         engine,
         coalescing,
         rules: Rules {
-            batch: config.batch,
+            batch: config.batch.get().into(),
             limit: config.limit,
             backlog,
+            queue_at_rate: config.fair_queue.is_none() && config.stall_timeout.is_some(),
             stall_timeout: config.stall_timeout,
         },
         busy_poll: config.busy_poll,
@@ -195,14 +198,13 @@ fn card(config: &Config, tap: &Tap) -> Result<Card, Error> {
 fn modes(config: &Config, settings: &Settings, backpressure: bool) -> Modes {
     Modes {
         backpressure,
-        aqm: if settings.rules.backlog == Backlog::FairQueue { "fq-codel" } else { "off" }.into(),
         rx_limit: match settings.rules.limit {
             LimitMode::Auto => "auto".into(),
             LimitMode::Off => "off".into(),
             LimitMode::Fixed(frames) => frames.to_string(),
         },
         io: settings.engine.to_string(),
-        batch: settings.rules.batch(),
+        batch: settings.rules.batch,
         sandbox: config.sandbox,
         coalesce: config.coalesce,
         ..Modes::default()

@@ -7,6 +7,7 @@ use std::hash::{BuildHasher, Hash, Hasher, RandomState};
 use std::ops::RangeInclusive;
 
 use etherparse::{EtherType, IpNumber};
+use serde::{Deserialize, Serialize};
 
 /// The walk ends after this many headers.
 const MAX_HEADERS: usize = 12;
@@ -17,7 +18,7 @@ const MPLS: [EtherType; 2] = [EtherType(0x8847), EtherType(0x8848)];
 const BRIDGED: EtherType = EtherType(0x6558);
 
 /// A fact about the big-endian word at `offset`: its bits in `mask` are `value`, or they are not.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Check {
     pub offset: u32,
     pub mask: u32,
@@ -25,8 +26,14 @@ pub struct Check {
     pub equal: bool,
 }
 
+impl Check {
+    fn add_to(self, hasher: &mut impl Hasher) {
+        (self.value + u32::from(!self.equal)).hash(hasher);
+    }
+}
+
 /// What all frames of one flow have in common, and no other frame has.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Signature {
     pub lens: RangeInclusive<u32>,
     pub checks: Vec<Check>,
@@ -41,6 +48,22 @@ impl Signature {
     }
 }
 
+/// A flow, of which the kernel should keep only a random part.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Sampling {
+    pub signature: Signature,
+    /// Out of [`Sampling::ALL`].
+    pub keep: u32,
+}
+
+impl Sampling {
+    pub const ALL: u32 = 1 << 16;
+
+    pub fn drops(&self) -> bool {
+        self.keep < Self::ALL
+    }
+}
+
 /// Hashes flows with a key of its own, so that no sender can aim at another's queue.
 #[derive(Debug, Default)]
 pub struct Classifier(RandomState);
@@ -49,7 +72,14 @@ impl Classifier {
     pub fn flow(&self, frame: &[u8]) -> u64 {
         let mut hasher = self.0.build_hasher();
         // A frame that is cut short has the flow of what there is.
-        let _ = walk(frame, |check| (check.value + u32::from(!check.equal)).hash(&mut hasher));
+        let _ = walk(frame, |check| check.add_to(&mut hasher));
+        hasher.finish()
+    }
+
+    /// The flow of the frames that have this signature.
+    pub fn flow_of(&self, signature: &Signature) -> u64 {
+        let mut hasher = self.0.build_hasher();
+        signature.checks.iter().for_each(|check| check.add_to(&mut hasher));
         hasher.finish()
     }
 }

@@ -84,6 +84,10 @@ impl FqCodel {
         self.len() + count <= MAX_FRAMES && self.pool.fits(count, len)
     }
 
+    pub fn lens(&self) -> impl Iterator<Item = usize> {
+        self.entries.iter().flatten().map(|entry| entry.frame.len())
+    }
+
     /// The frames that wait in a flow's queue, which other flows may share.
     pub fn backlog(&self, flow_hash: u64) -> u64 {
         self.flows[index(flow_hash)].frames

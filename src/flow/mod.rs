@@ -1,4 +1,4 @@
-//! Flow control as pure logic: no I/O, and the caller supplies the time.
+//! The fair queue and the limits on rates, as pure logic: no I/O, and the caller supplies the time.
 
 mod codel;
 mod dissect;
@@ -7,20 +7,12 @@ mod fair_queue;
 mod fq_codel;
 #[cfg(any(test, fuzzing))]
 pub mod fuzz;
-mod gate;
-mod grain;
-mod ledger;
 mod pool;
 mod rate;
-mod thinning;
 
-pub use dissect::Check;
-pub use fair_queue::FairQueue;
+pub use dissect::{Check, Sampling, Signature};
+#[cfg(test)]
+pub use ecn::tests::udp;
+pub use fair_queue::{FairQueue, FlowLoad, FlowLoads};
 pub use fq_codel::Losses;
-pub use gate::{
-    Backlog, Batch, Gate, Grant, Health, Kick, LimitMode, Progress, Rules, Shortage, Surplus, Wait,
-};
-pub use grain::Grain;
-pub use ledger::Ledger;
-pub use rate::{Bucket, Purse, Quota, Rate, Unit};
-pub use thinning::Thinning;
+pub use rate::{Bucket, Quota, Rate, TokenCache, Unit};

@@ -65,7 +65,7 @@ impl Quota {
     pub const UNLIMITED: Self = Self { frames: usize::MAX, bytes: usize::MAX };
 }
 
-/// The card's account.
+/// The card's token bucket.
 #[derive(Debug)]
 pub struct Bucket {
     pub rate: Rate,
@@ -80,64 +80,66 @@ impl Bucket {
     }
 
     /// Returns when `time` will have passed.
-    fn reserve(&self, time: Duration, now: Instant) -> Instant {
+    pub fn reserve(&self, time: Duration, now: Instant) -> Instant {
         let earliest = saturate((now - self.start).as_nanos());
         let end = |reserved: u64| reserved.max(earliest).saturating_add(saturate(time.as_nanos()));
         let before = self.reserved.update(Relaxed, Relaxed, end);
         self.start + Duration::from_nanos(end(before)).saturating_sub(self.rate.burst)
     }
+
+    /// What a new bucket must `reserve` to be like this one.
+    pub fn debt(&self, now: Instant) -> Duration {
+        Duration::from_nanos(self.reserved.load(Relaxed)).saturating_sub(now - self.start)
+    }
 }
 
-/// One worker's part of an account, if there is one.
+/// One worker's part of a bucket, if there is one.
 #[derive(Debug)]
-pub struct Purse {
+pub struct TokenCache {
     bucket: Option<Arc<Bucket>>,
-    /// What it has reserved and spent, and from when on it may spend.
-    reserved: Duration,
-    spent: Duration,
+    /// What it has reserved and not spent, and from when on it may spend that.
+    tokens: Duration,
     due: Instant,
 }
 
-impl Purse {
+impl TokenCache {
+    /// It reserves nothing, since most are dropped unused. Its first frame goes on credit, once the
+    /// present debt is paid.
     pub fn new(bucket: Option<Arc<Bucket>>, now: Instant) -> Self {
-        Self { bucket, reserved: Duration::ZERO, spent: Duration::ZERO, due: now }
+        let due = bucket.as_ref().map_or(now, |bucket| bucket.reserve(Duration::ZERO, now));
+        Self { bucket, tokens: Duration::ZERO, due }
+    }
+
+    pub fn rate(&self) -> Option<Rate> {
+        self.bucket.as_ref().map(|bucket| bucket.rate)
     }
 
     /// What may move, or else when to ask again.
     #[inline]
-    pub fn quota(&mut self, now: Instant) -> Result<Quota, Instant> {
-        self.settle(now);
-        let Some(bucket) = &self.bucket else { return Ok(Quota::UNLIMITED) };
+    pub fn quota(&self, now: Instant) -> Result<Quota, Instant> {
+        let Some(rate) = self.rate() else { return Ok(Quota::UNLIMITED) };
         if now < self.due {
             return Err(self.due);
         }
-        let units =
-            (self.reserved - self.spent).as_nanos() * u128::from(bucket.rate.per_second.get());
+        let units = (self.tokens.as_nanos() * u128::from(rate.per_second.get())).max(1);
         let count =
             |size: u128| usize::try_from(units.div_ceil(size * NANOS)).unwrap_or(usize::MAX);
-        Ok(match bucket.rate.unit {
+        Ok(match rate.unit {
             Unit::Bits => Quota { bytes: count(8), ..Quota::UNLIMITED },
             Unit::Frames => Quota { frames: count(1), ..Quota::UNLIMITED },
         })
     }
 
-    /// A debt goes to the account at once, so that it outlives the purse, and idle time pays it.
+    /// A debt goes to the bucket at once, so that it outlives the cache, and idle time pays it.
     pub fn spend(&mut self, frames: usize, bytes: usize, now: Instant) {
-        if let Some(Bucket { rate, .. }) = self.bucket.as_deref() {
-            self.spent +=
-                rate.time(if rate.unit == Unit::Bits { 8 * bytes } else { frames } as u64);
-            self.settle(now);
-        }
-    }
-
-    /// Reserves the next slice if the last one is spent.
-    fn settle(&mut self, now: Instant) {
-        if let Some(bucket) = &self.bucket
-            && let Some(debt) = self.spent.checked_sub(self.reserved)
-        {
-            let slice = (bucket.rate.burst / 2).clamp(SLICE / 100, SLICE);
-            (self.due, self.reserved, self.spent) =
-                (bucket.reserve(debt + slice, now), slice, Duration::ZERO);
+        let Some(bucket) = self.bucket.as_ref().filter(|_| frames > 0) else { return };
+        let units = if bucket.rate.unit == Unit::Bits { 8 * bytes } else { frames };
+        let cost = bucket.rate.time(units as u64);
+        if let Some(debt) = cost.checked_sub(self.tokens) {
+            self.tokens = (bucket.rate.burst / 2).clamp(SLICE / 100, SLICE);
+            self.due = bucket.reserve(debt + self.tokens, now);
+        } else {
+            self.tokens -= cost;
         }
     }
 }
@@ -151,17 +153,17 @@ mod tests {
         let start = Instant::now();
         let bucket = Bucket::new(rate, start);
         let mut workers = Vec::from_iter(
-            lens.iter().map(|len| (start, Purse::new(Some(bucket.clone()), start), *len, 0)),
+            lens.iter().map(|len| (start, TokenCache::new(Some(bucket.clone()), start), *len, 0)),
         );
-        while let Some((now, purse, len, bytes)) = workers
+        while let Some((now, cache, len, bytes)) = workers
             .iter_mut()
             .min_by_key(|worker| worker.0)
             .filter(|worker| worker.0 < start + time)
         {
-            match purse.quota(*now) {
+            match cache.quota(*now) {
                 Ok(quota) => {
                     let frames = quota.frames.min(quota.bytes.div_ceil(*len)).min(64);
-                    purse.spend(frames, frames * *len, *now);
+                    cache.spend(frames, frames * *len, *now);
                     *bytes += frames * *len;
                 }
                 // It wakes late.
@@ -193,23 +195,31 @@ mod tests {
     }
 
     #[test]
-    fn a_debt_is_paid_by_waiting_and_not_by_a_new_purse() {
+    fn a_debt_is_paid_by_waiting_and_not_by_a_new_cache() {
         let start = Instant::now();
         let bucket = Some(Bucket::new(rate(Unit::Frames, 2), start));
-        let mut purse = Purse::new(bucket.clone(), start);
-        purse.spend(1, 0, start);
-        assert!(Purse::new(bucket, start).quota(start).is_err());
-        assert!(purse.quota(start + Duration::from_millis(500)).is_ok());
+        let mut cache = TokenCache::new(bucket.clone(), start);
+        cache.spend(1, 0, start);
+        assert!(TokenCache::new(bucket, start).quota(start).is_err());
+        assert!(cache.quota(start + Duration::from_millis(500)).is_ok());
+    }
+
+    #[test]
+    fn a_cache_that_is_not_used_costs_nothing() {
+        let start = Instant::now();
+        let bucket = Some(Bucket::new(rate(Unit::Frames, 1000), start));
+        assert!((0..1000).all(|_| TokenCache::new(bucket.clone(), start).quota(start).is_ok()));
     }
 
     #[test]
     fn only_the_burst_is_saved_up() {
         let start = Instant::now();
-        let mut purse = Purse::new(Some(Bucket::new(rate(Unit::Frames, 10_000), start)), start);
+        let mut cache =
+            TokenCache::new(Some(Bucket::new(rate(Unit::Frames, 10_000), start)), start);
         let later = start + Duration::from_secs(5);
         let batches = std::iter::from_fn(|| {
-            purse.quota(later).ok().inspect(|quota| purse.spend(quota.frames, 0, later))
+            cache.quota(later).ok().inspect(|quota| cache.spend(quota.frames, 0, later))
         });
-        assert_eq!(batches.map(|quota| quota.frames).sum::<usize>(), 100);
+        assert_eq!(batches.map(|quota| quota.frames).sum::<usize>(), 91);
     }
 }

@@ -11,6 +11,7 @@ mod split;
 pub use merge::{Frames, Merger, Role, Span};
 pub use split::Splitter;
 
+use crate::rx_policy::Gso;
 use crate::tap::Offloads;
 
 /// The kinds of large frames that the backend makes and takes on a guest's behalf.
@@ -33,9 +34,12 @@ impl Coalescing {
         self.0.contains(offloads)
     }
 
-    /// What the TAP may hand over for a guest that has `accepted` some offloads. While coalescing
-    /// is `paused`, the kernel cuts the frames that the guest cannot take whole.
-    pub fn tap_offloads(self, accepted: Offloads, paused: bool) -> Offloads {
-        accepted | if paused { self.0 & Offloads::CSUM } else { self.0 }
+    /// What the TAP may hand over for a guest that has `accepted` some offloads.
+    pub fn tap_offloads(self, accepted: Offloads, gso: Gso) -> Offloads {
+        match gso {
+            Gso::All => accepted | self.0,
+            Gso::Accepted => accepted | (self.0 & Offloads::CSUM),
+            Gso::None => (accepted | self.0) & Offloads::CSUM,
+        }
     }
 }

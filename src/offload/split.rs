@@ -11,9 +11,6 @@ use crate::tap::{HEADER_LEN, Header, MAX_FRAME, Offloads};
 /// It bounds the work that one frame can cause. Linux's least MSS gives some 1,800 segments.
 const MAX_SEGMENTS: usize = 2048;
 
-/// The unit in which the mean number of segments is kept.
-const ONE: usize = 16;
-
 /// How far a frame has been cut.
 #[derive(Clone, Copy, Debug)]
 struct Cut {
@@ -95,19 +92,12 @@ fn complete_checksum(header: Header, frame: &mut [u8]) -> Option<()> {
 }
 
 /// Works on the first frame of a queue. Frames have the TAP's header in front.
-#[derive(Debug)]
+#[derive(Debug, Default)]
 pub struct Splitter {
     cut: Option<Cut>,
     /// The headers of the frame that is being cut.
     template: Vec<u8>,
     added: usize,
-    mean_segments: usize,
-}
-
-impl Default for Splitter {
-    fn default() -> Self {
-        Self { cut: None, template: Vec::new(), added: 0, mean_segments: ONE }
-    }
 }
 
 impl Splitter {
@@ -135,7 +125,6 @@ impl Splitter {
         if let Some(cut) = &self.cut {
             ethernet[..cut.layout.len].clone_into(&mut self.template);
             self.added += cut.following;
-            self.mean_segments += cut.following * ONE / 8;
         }
     }
 
@@ -148,7 +137,6 @@ impl Splitter {
             return false;
         }
         self.cut = None;
-        self.mean_segments = (7 * self.mean_segments + ONE) / 8;
         true
     }
 
@@ -178,10 +166,5 @@ impl Splitter {
     /// By how many frames cutting has added to the count since the last call.
     pub fn take_added(&mut self) -> usize {
         std::mem::take(&mut self.added)
-    }
-
-    /// The parts that a frame has lately given.
-    pub fn mean_segments(&self) -> usize {
-        self.mean_segments / ONE
     }
 }

@@ -284,6 +284,16 @@ impl<'a> Ring<'a> {
         self.signals.caught_up(self.published)
     }
 
+    pub fn has_event_idx(&self) -> bool {
+        self.signals.event_idx
+    }
+
+    /// Whether no device has completed a chain yet. The index alone may have wrapped around.
+    pub fn is_unused(&self) -> bool {
+        let first = self.used.get_ref::<[u32; 2]>(RING_HEADER);
+        self.published == 0 && first.is_ok_and(|entry| entry.load() == [0; 2])
+    }
+
     /// Whether the guest's side of the ring is blank, as it is when we see a private copy of it.
     pub fn looks_untouched(&self) -> bool {
         let table = GuestAddress(self.walker.areas[0].start);

@@ -30,6 +30,12 @@ impl Counter {
     }
 }
 
+fn assign_each<K: Ord>(ours: &BTreeMap<K, Counter>, theirs: &BTreeMap<K, Counter>) {
+    for (key, ours) in ours {
+        ours.assign(&theirs.get(key).cloned().unwrap_or_default());
+    }
+}
+
 impl Clone for Counter {
     fn clone(&self) -> Self {
         Self(self.get().into())
@@ -65,6 +71,32 @@ pub enum DropReason {
     LinkDown,
     /// The kernel refused to take it, or to hand it over.
     Refused,
+}
+
+/// Why frames for the guest have to wait.
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize, strum::Display,
+)]
+#[serde(rename_all = "snake_case")]
+#[strum(serialize_all = "snake_case")]
+pub enum StopReason {
+    /// The guest has as many frames as `--rx-limit` allows.
+    InFlightLimit,
+    /// It has posted too few buffers.
+    NoBuffers,
+    RateLimit,
+    /// Its ring has not been started, or is paused.
+    NoRing,
+}
+
+impl StopReason {
+    pub const ALL: [Self; 4] =
+        [Self::InFlightLimit, Self::NoBuffers, Self::RateLimit, Self::NoRing];
+
+    /// Whether the stop is the guest's doing, and not the backend's or the front end's.
+    pub fn is_the_guests(self) -> bool {
+        matches!(self, Self::InFlightLimit | Self::NoBuffers)
+    }
 }
 
 /// One direction of a pair. At rest, `taken` = `frames` + `held` + the sum of `drops`.
@@ -120,9 +152,7 @@ impl QueueStats {
 
     fn assign(&self, other: &Self) {
         self.counters().zip(other.counters()).for_each(|(ours, theirs)| ours.assign(theirs));
-        for (reason, ours) in &self.drops {
-            ours.assign(&other.drops.get(reason).cloned().unwrap_or_default());
-        }
+        assign_each(&self.drops, &other.drops);
     }
 
     /// Counts the frames that one batch took from their source.
@@ -168,6 +198,9 @@ pub struct RxStats {
     pub stops: Counter,
     pub wakes: Counter,
     pub stopped_ns: Counter,
+    /// The time for which frames have waited, by the reason.
+    #[serde(default)]
+    pub stop_reasons_ns: BTreeMap<StopReason, Counter>,
     /// The limit on frames in flight; 0 if there is none.
     pub limit: Counter,
     pub stalls: Counter,
@@ -186,6 +219,7 @@ impl RxStats {
             stops,
             wakes,
             stopped_ns,
+            stop_reasons_ns: _,
             limit,
             stalls,
             slow_spells,
@@ -209,8 +243,9 @@ impl Default for PairStats {
         use DropReason::*;
         let rx =
             [TooBig, Offload, Stalled, QueueDisabled, Disconnected, AqmOverflow, AqmDelay, Refused];
+        let stop_reasons_ns = StopReason::ALL.map(|reason| (reason, Counter::default())).into();
         Self {
-            rx: RxStats { queue: QueueStats::new(&rx), ..RxStats::default() },
+            rx: RxStats { queue: QueueStats::new(&rx), stop_reasons_ns, ..RxStats::default() },
             tx: QueueStats::new(&[TooBig, QueueDisabled, BadChain, Runt, LinkDown, Refused]),
         }
     }
@@ -224,6 +259,7 @@ impl PairStats {
             .iter()
             .zip(other.rx.counters())
             .for_each(|(ours, theirs)| ours.assign(theirs));
+        assign_each(&self.rx.stop_reasons_ns, &other.rx.stop_reasons_ns);
         self.rx.queue.assign(&other.rx.queue);
         self.tx.assign(&other.tx);
     }

@@ -7,7 +7,7 @@ mod report;
 pub mod table;
 mod throttle;
 
-pub use counters::{Counter, DropReason, PairStats, QueueStats, RxStats};
+pub use counters::{Counter, DropReason, PairStats, QueueStats, RxStats, StopReason};
 pub use journal::Journal;
 pub use report::{
     ControlStats, DeviceStats, FrontEnd, LinkStats, Modes, QdiscStats, Report, TapStats,

@@ -257,6 +257,12 @@ impl Metrics {
         for (pair, stats) in report.pairs.iter().enumerate() {
             self.sample("", &[("pair", &pair)], stats.rx.stopped_ns.get() as f64 / 1e9)?;
         }
+        self.metric("stop_reason_seconds_total", "Time for which frames waited, by the reason.");
+        for (pair, stats) in report.pairs.iter().enumerate() {
+            for (reason, time) in &stats.rx.stop_reasons_ns {
+                self.sample("", &[("pair", &pair), ("reason", reason)], time.get() as f64 / 1e9)?;
+            }
+        }
         Ok(())
     }
 }

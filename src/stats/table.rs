@@ -2,7 +2,7 @@
 
 use std::fmt::{self, Display, Formatter};
 
-use super::{Counter, DeviceStats, PairStats, QdiscStats, Report};
+use super::{Counter, DeviceStats, PairStats, QdiscStats, Report, StopReason};
 
 const HEADINGS: [&str; 13] = [
     "queue",
@@ -43,6 +43,14 @@ impl Table<'_> {
         }
     }
 
+    fn time(&self, nanoseconds: u64) -> String {
+        let time = nanoseconds as f64 / 1e9;
+        match self.seconds() {
+            Some(seconds) => format!("{:.0}%", (100.0 * time / seconds).min(100.0)),
+            None => format!("{time:.3}s"),
+        }
+    }
+
     fn pair_growth(&self, pair: usize, counter: impl Fn(&PairStats) -> u64) -> u64 {
         self.growth(|report| report.pairs.get(pair).map_or(0, &counter))
     }
@@ -66,14 +74,10 @@ impl Table<'_> {
             self.amount(growth(|queue| queue.interrupts.get())),
         ];
         if direction == "rx" {
-            let stopped = self.pair_growth(pair, |stats| stats.rx.stopped_ns.get()) as f64 / 1e9;
             row.extend([
                 self.amount(self.pair_growth(pair, |stats| stats.rx.stops.get())),
                 self.amount(self.pair_growth(pair, |stats| stats.rx.wakes.get())),
-                match self.seconds() {
-                    Some(seconds) => format!("{:.0}%", (100.0 * stopped / seconds).min(100.0)),
-                    None => format!("{stopped:.3}s"),
-                },
+                self.time(self.pair_growth(pair, |stats| stats.rx.stopped_ns.get())),
                 match stats.rx.limit.get() {
                     0 => "-".into(),
                     limit => limit.to_string(),
@@ -171,6 +175,18 @@ impl Table<'_> {
         }
     }
 
+    fn stop_reasons(&self, out: &mut Formatter<'_>, pair: usize) -> fmt::Result {
+        for reason in StopReason::ALL {
+            let time =
+                |stats: &PairStats| stats.rx.stop_reasons_ns.get(&reason).map_or(0, Counter::get);
+            match self.pair_growth(pair, time) {
+                0 => {}
+                growth => writeln!(out, "rx{pair} waited {}: {reason}", self.time(growth))?,
+            }
+        }
+        Ok(())
+    }
+
     fn drops(&self, out: &mut Formatter<'_>, pair: usize, side: usize) -> fmt::Result {
         let (direction, queue) = self.report.pairs[pair].queues()[side];
         for reason in queue.drops.keys() {
@@ -201,6 +217,7 @@ impl Display for Table<'_> {
             let cells = row.iter().zip(&widths).map(|(cell, width)| format!("{cell:>width$}"));
             writeln!(out, "{}", cells.collect::<Vec<_>>().join("  "))?;
         }
+        (0..self.report.pairs.len()).try_for_each(|pair| self.stop_reasons(out, pair))?;
         queues().try_for_each(|(pair, side)| self.drops(out, pair, side))
     }
 }

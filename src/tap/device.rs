@@ -15,7 +15,7 @@ use super::diagnosis::{self, Finding};
 use super::monitor::{LinkState, Monitor};
 use super::netlink::{Kind, Link, Netlink, Qdisc};
 use super::open::{self, Backpressure, Opened, Source};
-use super::{Error, HEADER_LEN, Offloads, Queueing, Shedding, filter, ioctl};
+use super::{EarlyDrop, Error, HEADER_LEN, Offloads, Queueing, filter, ioctl};
 use crate::inherited::Inherited;
 use crate::parcel::{FileRef, Files};
 use crate::stats::{DeviceStats, LinkStats, TapStats};
@@ -37,7 +37,7 @@ pub struct Tap {
     /// The attached pairs, in the kernel's order.
     attached: Vec<usize>,
     /// What the kernel discards, by pair.
-    shedding: BTreeMap<usize, Shedding>,
+    early_drop: BTreeMap<usize, EarlyDrop>,
     shed: Shed,
     earlier_drops: EarlierDrops,
 }
@@ -99,7 +99,7 @@ impl Tap {
             supported: Offloads::empty(),
             attached: (0..queues.len()).collect(),
             queues: queues.into_iter().map(Arc::new).collect(),
-            shedding: BTreeMap::new(),
+            early_drop: BTreeMap::new(),
             shed: Shed::default(),
         })
     }
@@ -298,22 +298,22 @@ impl Tap {
         self.install_filter()
     }
 
-    pub fn shedding(&self) -> &BTreeMap<usize, Shedding> {
-        &self.shedding
+    pub fn early_drop(&self) -> &BTreeMap<usize, EarlyDrop> {
+        &self.early_drop
     }
 
     /// Has the kernel discard frames of these pairs as they leave the qdisc, which releases
     /// their senders and costs the backend nothing.
-    pub fn set_shedding(&mut self, pairs: BTreeMap<usize, Shedding>) -> io::Result<()> {
-        if pairs == self.shedding {
+    pub fn set_early_drop(&mut self, pairs: BTreeMap<usize, EarlyDrop>) -> io::Result<()> {
+        if pairs == self.early_drop {
             return Ok(());
         }
-        if self.shedding.is_empty() {
+        if self.early_drop.is_empty() {
             self.shed.drops_before = self.drops()?;
         }
-        self.shedding = pairs;
+        self.early_drop = pairs;
         self.install_filter()?;
-        if self.shedding.is_empty() { self.end_spell() } else { Ok(()) }
+        if self.early_drop.is_empty() { self.end_spell() } else { Ok(()) }
     }
 
     fn end_spell(&mut self) -> io::Result<()> {
@@ -331,7 +331,11 @@ impl Tap {
         Ok(TapStats {
             name: name.unwrap_or(&self.link.name).clone(),
             device: link.map(|link| self.device_stats(&link)).transpose()?,
-            thinned_flows: self.shedding.values().map(|shedding| shedding.floods().len()).sum(),
+            thinned_flows: self
+                .early_drop
+                .values()
+                .map(|early_drop| early_drop.floods().len())
+                .sum(),
             ..TapStats::default()
         })
     }
@@ -364,12 +368,12 @@ impl Tap {
 
     fn install_filter(&self) -> io::Result<()> {
         let positions = self.attached.iter().zip(0..);
-        let stalled = positions.filter_map(|(pair, position)| match self.shedding.get(pair)? {
-            Shedding::LongerThan(len) => Some((position, *len)),
-            Shedding::Floods(_) => None,
+        let stalled = positions.filter_map(|(pair, position)| match self.early_drop.get(pair)? {
+            EarlyDrop::LongerThan(len) => Some((position, *len)),
+            EarlyDrop::Floods(_) => None,
         });
         let stalled = Vec::from_iter(stalled);
-        let mut floods = Vec::from_iter(self.shedding.values().flat_map(Shedding::floods));
+        let mut floods = Vec::from_iter(self.early_drop.values().flat_map(EarlyDrop::floods));
         floods.sort_by_key(|flood| flood.keep);
         floods.truncate(MAX_FLOODS);
         loop {

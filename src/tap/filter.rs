@@ -2,13 +2,15 @@
 //!
 //! It runs in the sender's context, as a frame leaves the qdisc, and costs the backend nothing.
 
+use std::sync::Arc;
+
 use libc::{
     BPF_ABS, BPF_ADD, BPF_ALU, BPF_AND, BPF_IMM, BPF_IND, BPF_LEN, BPF_LSH, BPF_MEM, BPF_OR,
 };
 use libc::{BPF_JEQ, BPF_JGE, BPF_JGT, BPF_JMP, BPF_LD, BPF_LDX, BPF_RET, BPF_ST, BPF_X};
 use libc::{BPF_MISC, c_int, sock_filter};
 
-use crate::flow::{Check, Thinning};
+use crate::flow::{Check, Sampling};
 
 /// The offset of an Ethernet header's type, or of its first VLAN tag.
 const TYPE: u32 = 12;
@@ -20,17 +22,17 @@ const TAX: u32 = 0;
 
 /// What the kernel should discard of one pair's frames.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Shedding {
+pub enum EarlyDrop {
     /// All that are longer than this, since the guest has stalled with only so much room.
     LongerThan(usize),
     /// A part of some flows.
-    Floods(Vec<Thinning>),
+    Floods(Arc<[Sampling]>),
 }
 
-impl Shedding {
+impl EarlyDrop {
     pub const ALL: Self = Self::LongerThan(0);
 
-    pub fn floods(&self) -> &[Thinning] {
+    pub fn floods(&self) -> &[Sampling] {
         match self {
             Self::LongerThan(_) => &[],
             Self::Floods(floods) => floods,
@@ -40,7 +42,7 @@ impl Shedding {
 
 /// `stalled` has the position of a queue among the kernel's, and the longest frame that it takes.
 /// The program is empty if there is nothing to discard.
-pub fn program(stalled: &[(u32, usize)], floods: &[&Thinning]) -> Vec<sock_filter> {
+pub fn program(stalled: &[(u32, usize)], floods: &[&Sampling]) -> Vec<sock_filter> {
     let mut program = Vec::new();
     for &(position, longest) in stalled {
         let mut rule = Rule::default();
@@ -82,7 +84,7 @@ fn restore_tag() -> Vec<sock_filter> {
     [&inside[..], &beside.finish()].concat()
 }
 
-fn thin(Thinning { signature, keep }: &Thinning) -> Vec<sock_filter> {
+fn thin(Sampling { signature, keep }: &Sampling) -> Vec<sock_filter> {
     let mut rule = Rule::default();
     rule.push(BPF_LD | BPF_MEM, LENGTH).require(BPF_JGE, *signature.lens.start(), true);
     rule.require(BPF_JGT, *signature.lens.end(), false);
@@ -97,7 +99,7 @@ fn thin(Thinning { signature, keep }: &Thinning) -> Vec<sock_filter> {
         }
         rule.require(BPF_JEQ, value, equal);
     }
-    rule.load_ancillary(libc::SKF_AD_RANDOM).push(BPF_ALU | BPF_AND, Thinning::ALL - 1);
+    rule.load_ancillary(libc::SKF_AD_RANDOM).push(BPF_ALU | BPF_AND, Sampling::ALL - 1);
     rule.require(BPF_JGE, *keep, true);
     rule.drop_frame()
 }

@@ -15,7 +15,7 @@ mod queueing;
 
 pub use device::{SavedTap, Tap};
 pub use error::Error;
-pub use filter::Shedding;
+pub use filter::EarlyDrop;
 pub use header::{
     HEADER_LEN, Header, MAX_FRAME, MIN_FRAME, Offloads, PartialChecksum, Segmentation,
 };

@@ -12,12 +12,12 @@ use super::features::Card;
 use super::health::{Change, HealthLog};
 use super::message::Scope;
 use super::session::{QueueUse, Session};
-use crate::flow::Health;
 use crate::offload::Coalescing;
 use crate::parcel::Files;
+use crate::rx_policy::{Gso, Health};
 use crate::stats::{ControlStats, DropReason, Journal, PairStats, TapStats, Throttle};
-use crate::tap::{LinkState, Offloads, SavedTap, Shedding, Tap};
-use crate::worker::{self, Cargo, Limits, Plan, Status, Worker};
+use crate::tap::{EarlyDrop, LinkState, Offloads, SavedTap, Tap};
+use crate::worker::{self, Limits, Plan, Snapshot, Status, Worker};
 
 /// A qdisc refills the TAP's ring in a softirq, so a round of draining may yield only one ring's
 /// worth. This many pass 16,384 frames through a ring of 4.
@@ -25,7 +25,7 @@ const DRAIN_ROUNDS: usize = 4096;
 /// The softirq may lag. A backlog that does not shrink for this many rounds is shaped or still fed.
 const FRUITLESS_ROUNDS: usize = 20;
 
-/// What a successor needs, besides the workers' cargo. It is a stored format.
+/// What a successor needs, besides the workers' snapshots. It is a stored format.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct SavedDevice {
     pub tap: SavedTap,
@@ -38,7 +38,7 @@ pub struct Device {
     workers: Vec<Worker>,
     carrier: bool,
     coalescing: Coalescing,
-    coalescing_paused: bool,
+    gso: Gso,
     /// What the guest has accepted, and what the TAP has been told.
     accepted: Offloads,
     offloads: Option<Offloads>,
@@ -55,7 +55,13 @@ pub struct Device {
 
 impl Device {
     /// The workers stay paused until it is told what to follow.
-    pub fn new(tap: Tap, card: Card, workers: Vec<Worker>, coalescing: Coalescing) -> Self {
+    pub fn new(
+        tap: Tap,
+        card: Card,
+        workers: Vec<Worker>,
+        coalescing: Coalescing,
+        limits: Limits,
+    ) -> Self {
         Self {
             warnings: Throttle::new(tap.name().into()),
             notices: Throttle::new(tap.name().into()),
@@ -65,11 +71,11 @@ impl Device {
             workers,
             carrier: false,
             coalescing,
-            coalescing_paused: false,
+            gso: Gso::All,
             accepted: Offloads::empty(),
             offloads: None,
             booting: true,
-            limits: Limits::default(),
+            limits,
             stats: ControlStats::default(),
         }
     }
@@ -84,16 +90,16 @@ impl Device {
     }
 
     /// Pauses the workers, and takes what they hold.
-    pub fn unload(&mut self) -> Result<Vec<Cargo>, Fatal> {
+    pub fn unload(&mut self) -> Result<Vec<Snapshot>, Fatal> {
         Ok(self.workers.iter_mut().map(Worker::unload).collect::<Result<_, _>>()?)
     }
 
-    pub fn load(&mut self, cargoes: Vec<Cargo>) -> Result<(), Fatal> {
+    pub fn load(&mut self, snapshots: Vec<Snapshot>) -> Result<(), Fatal> {
         Ok(self
             .workers
             .iter_mut()
-            .zip(cargoes)
-            .try_for_each(|(worker, cargo)| worker.load(cargo))?)
+            .zip(snapshots)
+            .try_for_each(|(worker, snapshot)| worker.load(snapshot))?)
     }
 
     /// Takes the TAP from a predecessor that has let go of it.
@@ -133,9 +139,10 @@ impl Device {
     pub fn follow_workers(&mut self) -> Result<(), Fatal> {
         self.workers.iter_mut().try_for_each(Worker::check)?;
         let statuses = Vec::from_iter(self.workers.iter().map(Worker::status));
-        let shedding = |(pair, status): (usize, &Status)| Some((pair, status.shedding.clone()?));
-        self.tap.set_shedding(statuses.iter().enumerate().filter_map(shedding).collect())?;
-        self.coalescing_paused = statuses.iter().any(|status| status.wants_segments);
+        let early_drop =
+            |(pair, status): (usize, &Status)| Some((pair, status.early_drop.clone()?));
+        self.tap.set_early_drop(statuses.iter().enumerate().filter_map(early_drop).collect())?;
+        self.gso = statuses.iter().map(|status| status.gso).min().unwrap_or_default();
         self.update_offloads()?;
         for (pair, Status { health, .. }) in statuses.into_iter().enumerate() {
             if health != self.health[pair].health() {
@@ -157,7 +164,7 @@ impl Device {
         Ok(TapStats {
             stalled_pairs,
             slow_pairs,
-            coalescing_paused: self.coalescing_paused,
+            coalescing_paused: self.coalescing.is_on() && self.gso != Gso::All,
             ..self.tap.stats()?
         })
     }
@@ -167,7 +174,7 @@ impl Device {
     }
 
     fn update_offloads(&mut self) -> Result<(), Fatal> {
-        let offloads = self.coalescing.tap_offloads(self.accepted, self.coalescing_paused);
+        let offloads = self.coalescing.tap_offloads(self.accepted, self.gso);
         if self.offloads.replace(offloads) != Some(offloads) {
             self.tap.set_offloads(offloads)?;
         }
@@ -177,11 +184,11 @@ impl Device {
     /// Stops the flow of frames to a pair. The kernel would purge those that wait without counting
     /// them, so they are read first. The first pair cannot be detached, and loses the carrier.
     fn retire(&mut self, pair: usize, reason: DropReason) -> Result<(), Fatal> {
-        let mut others = self.tap.shedding().clone();
+        let mut others = self.tap.early_drop().clone();
         others.remove(&pair);
         let mut with_it = others.clone();
-        with_it.insert(pair, Shedding::ALL);
-        self.tap.set_shedding(with_it)?;
+        with_it.insert(pair, EarlyDrop::ALL);
+        self.tap.set_early_drop(with_it)?;
         self.health[pair] = HealthLog::default();
         self.drain(pair, |worker| worker.flush(reason))?;
         if pair == 0 {
@@ -189,11 +196,11 @@ impl Device {
             self.tap.set_carrier(false)?;
         } else {
             if pair != self.tap.last_attached() {
-                self.drain(self.tap.last_attached(), Worker::evacuate)?;
+                self.drain(self.tap.last_attached(), Worker::drain)?;
             }
             self.tap.set_attached(pair, false)?;
         }
-        Ok(self.tap.set_shedding(others)?)
+        Ok(self.tap.set_early_drop(others)?)
     }
 
     /// Has a pair's worker `read` its queue for as long as that empties the qdisc in front of it.

@@ -1,6 +1,6 @@
 //! What the log says as a guest falls behind and recovers.
 
-use crate::flow::Health;
+use crate::rx_policy::Health;
 use crate::stats::Throttle;
 
 /// One pair's health, as far as it has been logged.

@@ -11,11 +11,11 @@ use vhost_user_backend::{VringState, VringT};
 
 use super::Settings;
 use super::budget::Turn;
-use super::cargo::Cargo;
 use super::plan::{Plan, RingPlan};
 use super::poller::{Poller, Ready};
 use super::rx::{Guest, Rx};
-use super::shared::{Shared, Status};
+use super::shared::Shared;
+use super::snapshot::Snapshot;
 use super::tx::Tx;
 use crate::offload::{Merger, Span};
 use crate::ring::{Access, Context, Ring};
@@ -34,8 +34,6 @@ pub struct EventLoop<'s> {
     tap: QueueIo,
     poller: Poller,
     rx: Rx<'s>,
-    /// What the control thread was last told.
-    status: Status,
     plan_began: Instant,
 }
 
@@ -57,29 +55,29 @@ impl<'s> EventLoop<'s> {
             tap,
             poller,
             rx: Rx::new(pair, settings.rules, settings.coalescing, &shared.stats.rx),
-            status: Status::default(),
             plan_began: Instant::now(),
         })
     }
 
     pub fn flush(&mut self, reason: DropReason) -> io::Result<()> {
         self.rx.flush(&mut self.tap, reason)?;
-        self.report(None);
+        self.report();
         Ok(())
     }
 
-    pub fn evacuate(&mut self) -> io::Result<()> {
-        self.rx.evacuate(&mut self.tap)
+    pub fn drain(&mut self) -> io::Result<()> {
+        self.rx.drain(&mut self.tap)
     }
 
-    pub fn unload(&mut self) -> Cargo {
-        let frames = self.rx.unload().into_iter().map(Into::into).collect();
-        Cargo { frames, stats: self.shared.stats.clone() }
+    pub fn unload(&mut self) -> Snapshot {
+        let (frames, learnt) = self.rx.unload();
+        let frames = frames.into_iter().map(Into::into).collect();
+        Snapshot { frames, stats: self.shared.stats.clone(), learnt: Some(learnt) }
     }
 
-    pub fn load(&mut self, cargo: &Cargo) {
-        self.shared.stats.assign(&cargo.stats);
-        self.rx.load(cargo.frames.iter());
+    pub fn load(&mut self, snapshot: Snapshot) {
+        self.shared.stats.assign(&snapshot.stats);
+        self.rx.load(snapshot.frames.iter(), snapshot.learnt);
     }
 
     /// Serves `plan` until the doorbell rings. The rings' locks are held throughout.
@@ -104,7 +102,7 @@ impl<'s> EventLoop<'s> {
         let tx_ring =
             self.open(plan, plan.tx.as_ref().zip(tx_state.as_deref_mut()), Access::Read, &stats.tx);
         let rx_ring = plan.rx.as_ref().map(|ring| ring.id).zip(rx_ring);
-        let (mut guest, batch) = (self.rx.attach(plan, rx_ring), self.settings.rules.batch());
+        let (mut guest, batch) = (self.rx.attach(plan, rx_ring), self.settings.rules.batch);
         let span = if self.tap.writes_can_block() { Span::Neighbours } else { Span::Batch };
         let merger = Merger::new(self.settings.coalescing, span, plan.format.header_len);
         self.serve(
@@ -149,7 +147,7 @@ impl<'s> EventLoop<'s> {
         loop {
             let sent = tx.as_mut().map_or(Ok(Turn::Idle), |tx| tx.poll(&mut self.tap))?;
             let turn = self.rx.poll(&mut self.tap, guest.as_deref_mut())?.max(sent);
-            self.report(guest.as_deref_mut());
+            self.report();
             if turn != Turn::Idle {
                 self.poller.tap_was_used();
             }
@@ -162,7 +160,7 @@ impl<'s> EventLoop<'s> {
                     Some(now + duration)
                 };
             }
-            let wait = self.rx.wait();
+            let wait = self.rx.sleep();
             let sleep = turn != Turn::Yielded
                 && spin_until.is_none()
                 && !tx.as_mut().is_some_and(Tx::request_kick)
@@ -184,10 +182,9 @@ impl<'s> EventLoop<'s> {
         }
     }
 
-    fn report(&mut self, guest: Option<&mut Guest<'_>>) {
-        if let Some(status) = self.rx.news(&self.status, guest) {
-            self.shared.set_status(status.clone());
-            self.status = status;
+    fn report(&mut self) {
+        if let Some(status) = self.rx.take_status() {
+            self.shared.set_status(status);
         }
     }
 

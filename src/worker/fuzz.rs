@@ -1,7 +1,6 @@
 //! The fuzz target for rings: the real RX and TX paths, on memory that the input writes to.
 
 use std::fs::File;
-use std::num::NonZeroU8;
 use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixDatagram;
 
@@ -12,10 +11,10 @@ use vm_memory::{Bytes, GuestAddress, GuestMemoryAtomic, GuestMemoryMmap, MmapReg
 use super::rx::Rx;
 use super::tx::Tx;
 use super::{Format, Plan, RingId};
-use crate::flow::{Backlog, LimitMode, Rules};
 use crate::fuzzing::{Number, next};
 use crate::offload::{Coalescing, Merger, Span};
 use crate::ring::{Access, Context, DirtyLog, Ring};
+use crate::rx_policy::{Backlog, LimitMode, Rules};
 use crate::stats::{PairStats, Throttle};
 use crate::tap::{Engine, HEADER_LEN, Offloads, QueueIo};
 
@@ -74,9 +73,8 @@ pub fn rings(input: &[u8]) {
     };
     let plan = Plan { format, ..Plan::default() };
     let limit = if on(2) { LimitMode::Auto } else { LimitMode::Off };
-    let batch = NonZeroU8::new(4).unwrap();
     let backlog = if on(3) { Backlog::FairQueue } else { Backlog::Qdisc };
-    let rules = Rules { batch, limit, backlog, stall_timeout: None };
+    let rules = Rules { batch: 4, limit, backlog, ..Rules::default() };
 
     let (host, tap) = UnixDatagram::pair().unwrap();
     [&host, &tap].iter().for_each(|socket| socket.set_nonblocking(true).unwrap());
@@ -102,7 +100,7 @@ pub fn rings(input: &[u8]) {
     let merger = Merger::new(coalescing, Span::Neighbours, format.header_len);
     let mut rx = Rx::new(0, rules, coalescing, &stats.rx);
     let mut guest = rx.attach(&plan, Some((RingId::unique(), rx_ring))).unwrap();
-    let mut tx = Tx::new(0, tx_ring, &plan, batch.get().into(), merger, &stats.tx, &warnings);
+    let mut tx = Tx::new(0, tx_ring, &plan, rules.batch, merger, &stats.tx, &warnings);
 
     let mut written = 0;
     while !input.is_empty() {
@@ -120,7 +118,7 @@ pub fn rings(input: &[u8]) {
             }
             1 => {
                 rx.poll(&mut tap, Some(&mut guest)).unwrap();
-                guest.request_kick(rx.wait().kick);
+                guest.request_kick(rx.sleep().kick);
                 tx.tap_became_writable();
                 tx.poll(&mut tap).unwrap();
                 while host.recv(&mut [0]).is_ok() {

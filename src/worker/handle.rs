@@ -13,7 +13,7 @@ use nix::unistd::Pid;
 
 use super::event_loop::EventLoop;
 use super::shared::{Shared, Status};
-use super::{Cargo, Plan, Settings};
+use super::{Plan, Settings, Snapshot};
 use crate::stats::{DropReason, PairStats, Throttle};
 
 /// A worker has ten seconds to answer. They are counted in steps, so that a time in which the
@@ -49,9 +49,9 @@ impl Drop for EndGuard<'_> {
 enum Command {
     Run(Plan),
     Flush(DropReason),
-    Evacuate,
-    Unload(Sender<Cargo>),
-    Load(Box<Cargo>),
+    Drain,
+    Unload(Sender<Snapshot>),
+    Load(Box<Snapshot>),
     End,
 }
 
@@ -132,21 +132,21 @@ impl Worker {
     }
 
     /// Reads the frames that wait in the TAP, as far as the backend has room for them, and pauses.
-    pub fn evacuate(&mut self) -> Result<(), Error> {
-        self.send(Command::Evacuate)?;
+    pub fn drain(&mut self) -> Result<(), Error> {
+        self.send(Command::Drain)?;
         self.await_answer()
     }
 
     /// Takes the waiting frames away, and pauses. They must be loaded again, here or elsewhere.
-    pub fn unload(&mut self) -> Result<Cargo, Error> {
-        let (sender, cargo) = mpsc::channel();
+    pub fn unload(&mut self) -> Result<Snapshot, Error> {
+        let (sender, snapshot) = mpsc::channel();
         self.send(Command::Unload(sender))?;
         self.await_answer()?;
-        cargo.try_recv().map_err(|_| Error::Hung(self.pair))
+        snapshot.try_recv().map_err(|_| Error::Hung(self.pair))
     }
 
-    pub fn load(&mut self, cargo: Cargo) -> Result<(), Error> {
-        self.send(Command::Load(cargo.into()))?;
+    pub fn load(&mut self, snapshot: Snapshot) -> Result<(), Error> {
+        self.send(Command::Load(snapshot.into()))?;
         self.await_answer()
     }
 
@@ -215,9 +215,9 @@ fn serve_commands(
         match commands.recv() {
             Ok(Command::Run(plan)) => event_loop.run(&plan)?,
             Ok(Command::Flush(reason)) => event_loop.flush(reason)?,
-            Ok(Command::Evacuate) => event_loop.evacuate()?,
+            Ok(Command::Drain) => event_loop.drain()?,
             Ok(Command::Unload(sender)) => drop(sender.send(event_loop.unload())),
-            Ok(Command::Load(cargo)) => event_loop.load(&cargo),
+            Ok(Command::Load(snapshot)) => event_loop.load(*snapshot),
             Ok(Command::End) | Err(_) => break,
         }
     }

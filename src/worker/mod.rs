@@ -4,7 +4,6 @@
 //! changes its world in one way only: pause it, change things, and resume it with a new plan.
 
 mod budget;
-mod cargo;
 mod event_loop;
 #[cfg(any(test, fuzzing))]
 pub mod fuzz;
@@ -14,10 +13,11 @@ mod poller;
 mod rx;
 mod settings;
 mod shared;
+mod snapshot;
 mod tx;
 
-pub use cargo::Cargo;
 pub use handle::{Error, Worker, check_cpus};
 pub use plan::{Format, Limits, Plan, RingId, RingPlan};
 pub use settings::Settings;
 pub use shared::Status;
+pub use snapshot::Snapshot;

@@ -50,8 +50,12 @@ pub struct Limits {
 
 impl Limits {
     /// Towards the guest, and from it.
+    pub fn buckets(&self) -> [Option<&Bucket>; 2] {
+        [&self.to_guest, &self.from_guest].map(Option::as_deref)
+    }
+
     pub fn rates(&self) -> [Option<Rate>; 2] {
-        [&self.to_guest, &self.from_guest].map(|bucket| bucket.as_ref().map(|bucket| bucket.rate))
+        self.buckets().map(|bucket| bucket.map(|bucket| bucket.rate))
     }
 }
 

@@ -2,8 +2,8 @@
 
 use std::time::Duration;
 
-use crate::flow::Rules;
 use crate::offload::Coalescing;
+use crate::rx_policy::Rules;
 use crate::tap::Engine;
 
 #[derive(Clone, Debug)]

@@ -6,17 +6,36 @@ use std::sync::{Arc, Mutex, PoisonError};
 
 use nix::sys::eventfd::{EfdFlags, EventFd};
 
-use crate::flow::Health;
+use crate::rx_policy::{Decision, Filter, Gso, Health};
 use crate::stats::PairStats;
-use crate::tap::Shedding;
+use crate::tap::EarlyDrop;
 
 /// How a pair's guest is doing, and what the kernel should do with its frames.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Status {
     pub health: Health,
-    pub shedding: Option<Shedding>,
-    /// Large frames should be cut up before they enter the TAP's ring.
-    pub wants_segments: bool,
+    pub early_drop: Option<EarlyDrop>,
+    pub gso: Gso,
+}
+
+impl Status {
+    /// Returns whether it has changed. `room` is the longest frame that the guest's buffers hold.
+    pub(super) fn follow(&mut self, decision: &Decision<'_>, room: impl FnOnce() -> usize) -> bool {
+        let early_drop = match decision.filter {
+            Filter::Oversize => Some(EarlyDrop::LongerThan(room())),
+            Filter::Floods(floods) => {
+                let flows = floods.iter().map(|flood| &flood.sampling).filter(|flow| flow.drops());
+                match &self.early_drop {
+                    Some(EarlyDrop::Floods(known)) if flows.clone().eq(known.iter()) => {
+                        Some(EarlyDrop::Floods(known.clone()))
+                    }
+                    _ => flows.clone().next().map(|_| EarlyDrop::Floods(flows.cloned().collect())),
+                }
+            }
+        };
+        let status = Self { health: decision.gauges.health, early_drop, gso: decision.gso };
+        std::mem::replace(self, status) != *self
+    }
 }
 
 pub struct Shared {

@@ -13,7 +13,7 @@ use vm_memory::VolatileSlice;
 
 use super::budget::{Turn, Work};
 use super::plan::Plan;
-use crate::flow::{Purse, Quota};
+use crate::flow::{Quota, TokenCache};
 use crate::offload::{Frames, Merger, Role};
 use crate::ring::{Chain, Ring};
 use crate::stats::{DropReason, QueueStats, Throttle};
@@ -55,7 +55,7 @@ pub struct Tx<'a> {
     max_batch: usize,
     /// The TAP had no room, and has not been reported writable since.
     blocked: bool,
-    purse: Purse,
+    tokens: TokenCache,
     /// Frames wait for the limit on the rate until then.
     deadline: Option<Instant>,
     stats: &'a QueueStats,
@@ -84,7 +84,7 @@ impl<'a> Tx<'a> {
             outcomes,
             max_batch,
             blocked: false,
-            purse: Purse::new(plan.limits.from_guest.clone(), Instant::now()),
+            tokens: TokenCache::new(plan.limits.from_guest.clone(), Instant::now()),
             deadline: None,
             stats,
             warnings,
@@ -100,14 +100,14 @@ impl<'a> Tx<'a> {
             }
             self.ring.suppress_kicks();
             let now = Instant::now();
-            let quota = self.purse.quota(now);
+            let quota = self.tokens.quota(now);
             self.deadline = quota.err();
             let Ok(quota) = quota else { break };
             self.choose_batch(quota);
             self.write_batch(tap)?;
             let work = self.complete_batch()?;
             let bytes = work.bytes.saturating_sub(work.frames * self.header_len);
-            self.purse.spend(work.frames, bytes, now);
+            self.tokens.spend(work.frames, bytes, now);
             self.stats.took_batch(work.frames);
             self.ring.publish();
             probe!(vhost_user_tap, tx_batch, self.pair, work.frames);

@@ -12,7 +12,7 @@ on_both_engines!(
     the_tap_follows_what_the_guest_accepts,
     the_guest_sends_with_each_offload,
     udp_segmentation_works_both_ways[Uso],
-    a_backlog_is_sifted_for_a_guest_that_declines,
+    a_backlog_is_segmented_for_a_guest_that_declines,
 );
 
 const PAYLOAD: usize = 4000;
@@ -144,7 +144,7 @@ fn send_each_kind(host: &Host, uso: bool) {
     assert_eq!(backend.stats().sum("tx/drops"), 0);
 }
 
-fn a_backlog_is_sifted_for_a_guest_that_declines(host: &Host) {
+fn a_backlog_is_segmented_for_a_guest_that_declines(host: &Host) {
     let (backend, wire, mut guest) =
         plug(host, "--txqueuelen 1000", driver(GUEST_CSUM | GUEST_TSO4));
     let offloading = Wire::sender(TAP).with_offloads();
@@ -154,6 +154,10 @@ fn a_backlog_is_sifted_for_a_guest_that_declines(host: &Host) {
         wire.send_flow(1, number..number + 1, 100);
     }
     guest.reset(driver(0));
-    guest.rx[0].expect(&mut frame::Checker::default(), 100);
-    assert_eq!(backend.stats().sum("rx/drops/offload"), 100);
+    let mut checker = frame::Checker::default();
+    for _ in 0..100 {
+        expect_segments(&mut guest);
+        guest.rx[0].expect(&mut checker, 1);
+    }
+    assert_eq!(backend.stats().losses(), 0);
 }

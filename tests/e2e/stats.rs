@@ -21,7 +21,7 @@ once!(
     without_a_backend_it_says_so,
 );
 
-fn stats(backend: &Backend, options: &str) -> String {
+pub fn stats(backend: &Backend, options: &str) -> String {
     let (code, output) =
         run(Backend::command().args(["stats", "--socket-path"]).arg(&backend.socket), options);
     assert_eq!(code, 0);

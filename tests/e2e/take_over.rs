@@ -35,6 +35,7 @@ once!(
     the_first_release_hands_over_under_traffic[Backpressure, FirstRelease],
     the_first_release_hands_over_a_pause[FirstRelease],
     a_frame_that_is_half_cut_passes_on[Uso],
+    large_frames_pass_on_to_a_successor_that_does_not_coalesce,
     a_stalled_guest_recovers_under_the_successor,
     half_a_message_is_finished_under_the_successor,
     a_client_without_a_front_end_is_replaced,
@@ -58,7 +59,7 @@ fn a_hundred_upgrades_lose_repeat_and_reorder_nothing(host: &Host) {
     upgrade_under_traffic(host, Backend::start(host, &options), &options, scaled(100));
 }
 
-fn first_release(host: &Host, options: &str) -> Backend {
+pub fn first_release(host: &Host, options: &str) -> Backend {
     Backend::start_as(Command::new(fetched(FIRST_RELEASE)), host, TAP, options)
 }
 
@@ -193,6 +194,20 @@ fn a_frame_that_is_half_cut_passes_on(host: &Host) {
     }
 }
 
+fn large_frames_pass_on_to_a_successor_that_does_not_coalesce(host: &Host) {
+    let (mut backend, _, mut guest) = plug(host, "--coalesce on", without_buffers());
+    let payload = Vec::from_iter((0..10).flat_map(|segment| [segment; 1000]));
+    let large = Packet { tcp: true, segment: Some(1000), payload, ..Packet::default() };
+    let wire = Wire::sender(TAP).with_offloads().unlimited();
+    (0..20).for_each(|_| wire.send(&large.with_header()));
+    backend.wait_until("some have been read", |stats| stats.sum("rx/held") > 0);
+    backend.upgrade(host, &lossless("--coalesce off"));
+    guest.rx[0].refill();
+    for segment in (0..10).cycle().take(200) {
+        assert_eq!(guest.rx[0].receive().frame()[54..], [segment; 1000]);
+    }
+}
+
 /// Passes on one parcel, with its descriptors.
 fn relay(mut from: &UnixStream, mut to: &UnixStream) {
     let mut header = [[0; 4]; 2];
@@ -282,10 +297,13 @@ fn a_stalled_guest_recovers_under_the_successor(host: &Host) {
     wire.send_flow(1, 0..1, 60);
     backend.wait_until("it stalls", rig::Stats::is_stalled);
     wire.send_flow(1, 0..100, 60);
-    backend.upgrade(host, "");
+    backend.upgrade(host, "--stall-timeout 50ms");
+    backend.wait_until("the successor knows of the stall", rig::Stats::is_stalled);
+    wire.send_flow(1, 0..100, 60);
     guest.rx[0].refill();
+    let stats = backend.wait_until("it recovers", |stats| !stats.is_stalled());
     guest.exchange(&wire, 60);
-    assert_eq!(backend.stats().get("/tap/shed"), 100);
+    assert_eq!((stats.get("/tap/shed"), stats.sum("rx/stalls")), (200, 1));
 }
 
 fn half_a_message_is_finished_under_the_successor(host: &Host) {

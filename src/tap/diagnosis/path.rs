@@ -89,7 +89,7 @@ pub fn to_guest(report: Result<Report, String>) -> Option<Finding> {
                 "the guest is too slow on pairs {:?} to hold senders back for it",
                 tap.slow_pairs
             ),
-            "give it more CPU or a higher rate, or raise --stall-timeout",
+            "give it more CPU, or raise --stall-timeout",
         ),
         Some(_) => return None,
     })

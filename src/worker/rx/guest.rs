@@ -2,8 +2,8 @@
 
 use vm_memory::VolatileSlice;
 
-use crate::flow::{Kick, Ledger, Progress};
 use crate::ring::{MAX_DESCRIPTORS, Ring};
+use crate::rx_policy::{InFlight, Kick, Progress};
 use crate::stats::{DropReason, RxStats};
 use crate::tap::{HEADER_LEN, Header, MAX_FRAME, Offloads};
 use crate::worker::Format;
@@ -31,15 +31,20 @@ pub enum Offer {
 pub struct Guest<'a> {
     ring: Ring<'a>,
     format: Format,
-    ledger: Ledger,
+    in_flight: InFlight,
     /// The frames delivered since the last `publish`.
     unpublished: Work,
     stats: &'a RxStats,
 }
 
 impl<'a> Guest<'a> {
-    pub(super) fn new(ring: Ring<'a>, format: Format, ledger: Ledger, stats: &'a RxStats) -> Self {
-        Self { ring, format, ledger, unpublished: Work::default(), stats }
+    pub(super) fn new(
+        ring: Ring<'a>,
+        format: Format,
+        in_flight: InFlight,
+        stats: &'a RxStats,
+    ) -> Self {
+        Self { ring, format, in_flight, unpublished: Work::default(), stats }
     }
 
     pub fn ring(&self) -> &Ring<'a> {
@@ -52,13 +57,13 @@ impl<'a> Guest<'a> {
 
     /// What the guest has done since the last look.
     pub(super) fn progress(&mut self) -> Progress {
-        self.ledger.look(self.ring.avail_index(), self.ring.guest_caught_up())
+        self.in_flight.look(self.ring.avail_index(), self.ring.guest_caught_up())
     }
 
     /// Before a sleep, asks for the kick that should end it, and takes the second look. Returns
     /// true if the guest has got that far already.
     pub fn request_kick(&mut self, kick: Option<Kick>) -> bool {
-        let Some((seen, count)) = kick.map(|kick| self.ledger.kick_point(kick)) else {
+        let Some((seen, count)) = kick.map(|kick| self.in_flight.kick_point(kick)) else {
             self.ring.suppress_kicks();
             return false;
         };
@@ -74,9 +79,9 @@ impl<'a> Guest<'a> {
         bytes.saturating_sub(self.format.header_len)
     }
 
-    /// Lets go of the ring. The ledger still holds when the same ring is opened again.
-    pub(super) fn into_ledger(self) -> Ledger {
-        self.ledger
+    /// Lets go of the ring. The tracker still holds when the same ring is opened again.
+    pub(super) fn into_in_flight(self) -> InFlight {
+        self.in_flight
     }
 
     /// Takes a chain for each of the next `frames` in one go.
@@ -136,8 +141,8 @@ impl<'a> Guest<'a> {
         self.ring.copy_out(0, self.format.header_len, to);
     }
 
-    pub(super) fn unpublished_bytes(&self) -> usize {
-        self.unpublished.bytes
+    pub(super) fn unpublished(&self) -> Work {
+        self.unpublished
     }
 
     /// Shows the guest the frames of this batch, with at most one interrupt, and returns them.
@@ -199,7 +204,7 @@ impl<'a> Guest<'a> {
 
     fn complete(&mut self, len: usize, chains: u16) {
         (0..chains).fold(self.format.header_len + len, |rest, _| self.ring.complete(rest));
-        self.ledger.delivered(chains);
+        self.in_flight.delivered(chains);
         self.unpublished.add_frame(len);
         self.stats.queue.delivered(len);
     }

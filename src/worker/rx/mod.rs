@@ -1,13 +1,13 @@
-//! From the TAP to the guest: consume a batch, then run the queue-wake logic.
+//! From the TAP to the guest: decide, move a batch, complete.
 //!
 //! ```text
 //! source (the TAP) --> waiting (in order, or in the fair queue) --> guest (its ring)
 //! ```
 //!
-//! The three only move frames. Every decision is the [`Gate`]'s.
+//! The three only move frames. Every decision is the [`Policy`]'s.
 
 mod guest;
-mod meter;
+mod metrics;
 mod slots;
 mod source;
 mod waiting;
@@ -16,177 +16,208 @@ use std::io;
 use std::time::Instant;
 
 pub use guest::Guest;
-use meter::Meter;
+use metrics::Metrics;
 use source::Source;
 use waiting::Waiting;
 
 use super::budget::{Turn, Work};
 use super::plan::{Plan, RingId};
 use super::shared::Status;
-use crate::flow::{Batch, Gate, Grain, Health, Ledger, Purse, Rules, Wait};
+use super::snapshot::Learnt;
+use crate::flow::TokenCache;
 use crate::offload::Coalescing;
 use crate::ring::Ring;
+use crate::rx_policy::{Batch, Budget, InFlight, Kick, Observation, Policy, RingState, Rules};
 use crate::stats::{DropReason, RxStats};
-use crate::tap::{QueueIo, Shedding};
+use crate::tap::QueueIo;
 
-/// The most frames that one flush or evacuation reads, in case they keep coming.
+/// The most frames that one flush or drain reads, in case they keep coming.
 const MAX_FLUSH: usize = 1 << 20;
+
+/// What ends the sleep after a turn: the first of these to come.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Sleep {
+    pub tap: bool,
+    pub kick: Option<Kick>,
+    pub deadline: Option<Instant>,
+}
 
 /// The receive path of one pair. It outlives the guest's rings.
 pub struct Rx<'s> {
     rules: Rules,
-    gate: Gate,
-    grain: Grain,
-    purse: Purse,
+    policy: Policy,
+    tokens: TokenCache,
     source: Source<'s>,
     waiting: Waiting<'s>,
-    meter: Meter<'s>,
+    metrics: Metrics<'s>,
     stats: &'s RxStats,
-    /// What the last turn ended on.
-    wait: Wait,
-    /// The ring that the gate knows, and between two plans its ledger.
+    /// When the policy last decided, and whether the TAP has been reported readable since.
+    decided: Instant,
+    tap_readable: bool,
+    /// What the last turn ended on, and a change that the control thread has yet to be told.
+    sleep: Sleep,
+    status: Status,
+    status_changed: bool,
+    /// The ring that the policy knows, unless a predecessor knew it, and between plans its tracker.
     ring: Option<RingId>,
-    ledger: Option<Ledger>,
+    in_flight: Option<InFlight>,
 }
 
 impl<'s> Rx<'s> {
     pub fn new(pair: usize, rules: Rules, coalescing: Coalescing, stats: &'s RxStats) -> Self {
         Self {
             rules,
-            gate: Gate::new(rules, Instant::now()),
-            grain: Grain::default(),
-            purse: Purse::new(None, Instant::now()),
-            source: Source::new(pair, stats),
-            waiting: Waiting::new(rules.batch(), coalescing, stats),
-            meter: Meter::new(pair, stats),
+            policy: Policy::new(rules),
+            tokens: TokenCache::new(None, Instant::now()),
+            source: Source::new(pair, coalescing, stats),
+            waiting: Waiting::new(rules.batch, stats),
+            metrics: Metrics::new(pair, stats),
             stats,
-            wait: Wait::default(),
+            decided: Instant::now(),
+            tap_readable: false,
+            sleep: Sleep::default(),
+            status: Status::default(),
+            status_changed: false,
             ring: None,
-            ledger: None,
+            in_flight: None,
         }
     }
 
-    /// Moves batches until the gate grants no more, or TX is due its turn.
+    /// Moves batches until the policy gives no budget, or TX is due its turn.
     pub fn poll(
         &mut self,
         tap: &mut QueueIo,
         mut guest: Option<&mut Guest<'_>>,
     ) -> io::Result<Turn> {
         let mut total = Work::default();
-        while !total.exhausts_budget() {
-            let now = Instant::now();
-            self.waiting.tend(now);
-            self.grain.tend(now);
-            if let Some(progress) = guest.as_deref_mut().map(Guest::progress) {
-                self.meter.note_progress(progress);
-                self.gate.after_progress(progress, now);
-            }
-            self.gate.set_quota(self.purse.quota(now), now);
-            let grant = self.gate.grant(now);
-            self.meter.record(&self.gate, self.waiting.len(), now);
-            let grant = match grant {
-                Ok(grant) => grant,
-                Err(wait) => return Ok(self.rest(wait, total, now)),
-            };
-
-            let intake = self.source.read(tap, grant, &mut self.waiting, guest.as_deref_mut())?;
-            let offered = self.waiting.deliver(grant, guest.as_deref_mut(), now);
-            let delivery = guest.as_deref_mut().map(Guest::publish).unwrap_or_default();
-
-            let batch = Batch {
-                read: intake.work.frames,
-                drained: intake.drained,
-                bulk: self.source.is_bulk() || self.waiting.mean_segments() > 1,
-                delivered: delivery.frames,
-                bytes: delivery.bytes,
-                shortage: offered.shortage,
-                waiting: self.waiting.len(),
-            };
-            self.purse.spend(delivery.frames, delivery.bytes, now);
-            self.gate.after_batch(batch, now);
-            self.grain.after_batch(batch, self.waiting.mean_segments(), now);
-            total.add_batch(intake.work.max(offered.work));
+        while let Some(budget) = self.decide(guest.as_deref_mut(), total.exhausts_budget()) {
+            let (batch, work) = self.move_frames(budget, tap, guest.as_deref_mut())?;
+            self.policy.complete(batch);
+            total.add_batch(work);
         }
-        self.stats.queue.held.set(self.waiting.len());
-        self.wait = Wait { tap: self.gate.is_dry(), ..Wait::default() };
-        Ok(Turn::Yielded)
+        Ok(total.into())
     }
 
-    fn rest(&mut self, wait: Wait, total: Work, now: Instant) -> Turn {
-        self.grain.rest(now);
-        let deadline = [wait.deadline, self.waiting.deadline(), self.grain.pause_ends()]
-            .into_iter()
-            .flatten()
-            .min();
-        self.wait = Wait { deadline, ..wait };
-        total.into()
+    /// Returns no budget at the end of a turn, and notes the rest of the decision then.
+    fn decide(&mut self, mut guest: Option<&mut Guest<'_>>, yields: bool) -> Option<Budget> {
+        let now = Instant::now();
+        let seen = Observation {
+            elapsed: now - std::mem::replace(&mut self.decided, now),
+            tap_readable: std::mem::take(&mut self.tap_readable),
+            progress: guest.as_deref_mut().map(Guest::progress).unwrap_or_default(),
+            rate: self.tokens.rate(),
+            quota: self.tokens.quota(now).map_err(|due| due - now),
+        };
+        let decision = self.policy.decide(seen);
+        self.metrics.observe(seen);
+        self.metrics.record(decision.gauges, self.waiting.len());
+        decision.budget.filter(|_| !yields).or_else(|| {
+            let deadline = decision.wait.timeout.and_then(|timeout| now.checked_add(timeout));
+            self.sleep = Sleep { tap: decision.wait.tap, kick: decision.wait.kick, deadline };
+            self.status_changed |= self.status.follow(&decision, || guest.map_or(0, Guest::room));
+            if !decision.keeps_fair_queue {
+                self.waiting.free_fair_queue();
+            }
+            None
+        })
     }
 
-    /// What ends the sleep after a turn.
-    pub fn wait(&self) -> Wait {
-        self.wait
+    fn move_frames(
+        &mut self,
+        budget: Budget,
+        tap: &mut QueueIo,
+        mut guest: Option<&mut Guest<'_>>,
+    ) -> io::Result<(Batch, Work)> {
+        let intake = self.source.read(tap, budget, self.waiting.slots(), guest.as_deref_mut())?;
+        let offered = self.waiting.deliver(budget, guest.as_deref_mut(), self.decided);
+        let delivered = guest.map(Guest::publish).unwrap_or_default();
+        self.tokens.spend(delivered.frames, delivered.bytes, self.decided);
+        let batch = Batch {
+            read: intake.work.frames,
+            read_bytes: intake.work.bytes,
+            drained: intake.drained,
+            delivered: delivered.frames,
+            head_moved: offered.head_moved,
+            shortage: offered.shortage,
+            ..self.waiting.report(self.policy.floods())
+        };
+        Ok((batch, intake.work.max(offered.work)))
+    }
+
+    pub fn sleep(&self) -> Sleep {
+        self.sleep
     }
 
     pub fn tap_became_readable(&mut self) {
-        self.gate.tap_became_readable();
+        self.tap_readable = true;
     }
 
-    /// Takes the RX ring of a new plan, if that has one. What the gate has learnt about a ring
+    /// The guest's health and the settings for the TAP, if they have changed since the last call.
+    pub fn take_status(&mut self) -> Option<Status> {
+        std::mem::take(&mut self.status_changed).then(|| self.status.clone())
+    }
+
+    /// Takes the RX ring of a new plan, if that has one. What the policy has learnt about a ring
     /// outlives a change of memory or of descriptors.
     pub fn attach<'a>(&mut self, plan: &Plan, ring: Option<(RingId, Ring<'a>)>) -> Option<Guest<'a>>
     where
         's: 'a,
     {
-        let (now, id) = (Instant::now(), ring.as_ref().map(|(id, _)| *id));
-        self.purse = Purse::new(plan.limits.to_guest.clone(), now);
-        let same = std::mem::replace(&mut self.ring, id) == id;
-        let kept = self.ledger.take().filter(|_| same);
-        let Some((_, ring)) = ring else {
-            if plan.discard_rx {
-                self.gate.ring_disabled(now)
-            } else {
-                self.gate.ring_stopped(now)
-            }
+        self.tokens = TokenCache::new(plan.limits.to_guest.clone(), Instant::now());
+        let (known, in_flight) = (self.ring.take(), self.in_flight.take());
+        let Some((id, ring)) = ring else {
+            let state = if plan.discard_rx { RingState::Disabled } else { RingState::Stopped };
+            self.policy.set_ring(state);
             return None;
         };
-        let ledger = kept.unwrap_or_else(|| {
-            self.gate.ring_started(ring.size().into(), now);
-            Ledger::new(ring.size(), ring.taken_index())
+        self.ring = Some(id);
+        let in_flight = in_flight.filter(|_| known.is_none_or(|known| known == id));
+        let in_flight = in_flight.unwrap_or_else(|| {
+            let (size, event_idx) = (ring.size(), ring.has_event_idx());
+            self.policy.set_ring(RingState::Running { size, event_idx });
+            InFlight::new(size, ring.taken_index(), ring.is_unused())
         });
-        Some(Guest::new(ring, plan.format, ledger, self.stats))
+        Some(Guest::new(ring, plan.format, in_flight, self.stats))
     }
 
     /// Lets go of the ring at the end of a plan.
     pub fn detach(&mut self, guest: Option<Guest<'_>>) {
-        self.ledger = guest.map(Guest::into_ledger);
+        self.in_flight = guest.map(Guest::into_in_flight);
     }
 
     /// Reads the TAP until it is empty, or until a further frame might be dropped.
-    pub fn evacuate(&mut self, tap: &mut QueueIo) -> io::Result<()> {
+    pub fn drain(&mut self, tap: &mut QueueIo) -> io::Result<()> {
         let (now, mut drained, mut reads) = (Instant::now(), false, 0..MAX_FLUSH);
-        while !drained && self.waiting.has_room(self.rules.batch()) && reads.next().is_some() {
+        while !drained && self.waiting.has_room(self.rules.batch) && reads.next().is_some() {
             self.waiting.enqueue(None, now);
-            drained = self.source.stage(tap, self.rules.batch(), self.waiting.slots())?.drained;
+            drained = self.source.stage(tap, self.rules.batch, self.waiting.slots())?.drained;
         }
-        self.recount(now);
+        self.recount();
         Ok(())
     }
 
     /// Gives up the waiting frames, oldest first. They still count as held.
-    pub fn unload(&mut self) -> Vec<Vec<u8>> {
-        self.waiting.unload(Instant::now())
+    pub fn unload(&mut self) -> (Vec<Vec<u8>>, Learnt) {
+        let (policy, in_flight) = (self.policy.clone(), self.in_flight.clone());
+        let learnt = Learnt { policy, in_flight, elapsed: self.decided.elapsed() };
+        (self.waiting.unload(Instant::now()), learnt)
     }
 
-    /// Takes such frames, when none waits.
-    pub fn load(&mut self, frames: impl Iterator<Item = impl AsRef<[u8]>>) {
+    /// Takes such frames, when none waits. For the policy, no time has passed since `unload`.
+    pub fn load(&mut self, frames: impl Iterator<Item = impl AsRef<[u8]>>, learnt: Option<Learnt>) {
         let now = Instant::now();
         frames.for_each(|frame| self.waiting.load(frame.as_ref(), now));
-        self.recount(now);
+        if let Some(Learnt { policy, elapsed, in_flight }) = learnt {
+            (self.policy, self.ring) = (policy.with_rules(self.rules), None);
+            (self.in_flight, self.metrics.gauges) = (in_flight, self.policy.gauges());
+            self.decided = now.checked_sub(elapsed).unwrap_or(now);
+        }
+        self.recount();
     }
 
-    fn recount(&mut self, now: Instant) {
-        self.gate.after_batch(Batch { waiting: self.waiting.len(), ..Batch::default() }, now);
-        self.meter.record(&self.gate, self.waiting.len(), now);
+    fn recount(&mut self) {
+        self.policy.complete(self.waiting.report(self.policy.floods()));
+        self.metrics.record(self.policy.gauges(), self.waiting.len());
     }
 
     /// Discards all frames, those in the TAP too, and starts afresh.
@@ -194,29 +225,13 @@ impl<'s> Rx<'s> {
         let mut frames = 0;
         self.waiting.discard(reason);
         while frames < MAX_FLUSH {
-            let intake = self.source.stage(tap, self.rules.batch(), self.waiting.slots())?;
+            let intake = self.source.stage(tap, self.rules.batch, self.waiting.slots())?;
             self.waiting.discard(reason);
             frames += if intake.drained { MAX_FLUSH } else { intake.work.frames };
         }
-        (self.gate, self.ledger) = (Gate::new(self.rules, Instant::now()), None);
-        self.grain = Grain::default();
-        self.meter.record(&self.gate, 0, Instant::now());
+        (self.policy, self.in_flight) = (Policy::new(self.rules), None);
+        self.decide(None, true);
         Ok(())
-    }
-
-    /// How the guest is doing, and what the kernel should therefore do, if that is no longer what
-    /// is `known`.
-    pub fn news(&self, known: &Status, guest: Option<&mut Guest<'_>>) -> Option<Status> {
-        let (health, floods) = (self.gate.health(), self.waiting.thinning());
-        let wants_segments = self.grain.pause_ends().is_some();
-        let same_state = (health, wants_segments) == (known.health, known.wants_segments);
-        let shedding = match (health, &known.shedding) {
-            (Health::Stalled, _) => Some(Shedding::LongerThan(guest.map_or(0, Guest::room))),
-            _ if floods.is_empty() => None,
-            (_, Some(same)) if same_state && same.floods() == floods => return None,
-            _ => Some(Shedding::Floods(floods.into())),
-        };
-        Some(Status { health, shedding, wants_segments }).filter(|status| status != known)
     }
 }
 

@@ -7,16 +7,11 @@ use probe::probe;
 
 use super::guest::Guest;
 use super::slots::{SLOT, Slots};
-use super::waiting::Waiting;
-use crate::flow::{Grant, Surplus};
+use crate::offload::Coalescing;
+use crate::rx_policy::Budget;
 use crate::stats::{DropReason, RxStats};
-use crate::tap::{HEADER_LEN, Header, MAX_BATCH, Offloads, Outcome, QueueIo};
+use crate::tap::{HEADER_LEN, Header, Offloads, Outcome, QueueIo};
 use crate::worker::budget::Work;
-
-/// Above this mean frame size, a second copy costs more than a system call for each frame.
-const BULK: usize = 8192;
-/// Fewer such frames than a guest's ring holds, or intake would outrun a guest that keeps up.
-const BULK_BATCH: usize = 4;
 
 /// What a batch of reads took from the TAP.
 #[derive(Clone, Copy, Debug, Default)]
@@ -48,52 +43,38 @@ impl Intake {
 pub struct Source<'s> {
     pair: usize,
     stats: &'s RxStats,
-    /// Doubles after a full batch, and falls back after a short one, since a read in vain is not free.
-    next_batch: usize,
-    mean_len: usize,
+    coalescing: Coalescing,
     /// In a direct read, the header and whatever does not fit the guest's buffers.
     scratch: Vec<u8>,
 }
 
 impl<'s> Source<'s> {
-    pub fn new(pair: usize, stats: &'s RxStats) -> Self {
-        Self { pair, stats, next_batch: 1, mean_len: 0, scratch: vec![0; SLOT] }
+    pub fn new(pair: usize, coalescing: Coalescing, stats: &'s RxStats) -> Self {
+        Self { pair, stats, coalescing, scratch: vec![0; SLOT] }
     }
 
-    pub fn is_bulk(&self) -> bool {
-        self.mean_len > BULK
-    }
-
-    /// Reads what `grant` allows. Large frames go straight to the guest if they overtake none.
+    /// Reads what `budget` allows.
     pub fn read(
         &mut self,
         tap: &mut QueueIo,
-        grant: Grant,
-        waiting: &mut Waiting<'_>,
+        budget: Budget,
+        slots: &mut Slots,
         guest: Option<&mut Guest<'_>>,
     ) -> io::Result<Intake> {
-        if grant.intake == 0 {
-            return Ok(Intake::default());
-        }
         let mut intake = Intake::default();
-        let segments = waiting.mean_segments();
-        let unchanged =
-            segments == 1 && waiting.offloads_for(guest.as_deref()).contains(Offloads::CSUM);
-        if let Some(guest) = guest.filter(|_| self.is_bulk() && unchanged && waiting.len() == 0) {
-            intake = self.read_direct(tap, grant, waiting, guest)?;
+        if budget.reads == 0 {
+            return Ok(intake);
+        }
+        // A checksum cannot be completed in the guest's memory.
+        let unchanged = |guest: &&mut Guest<'_>| {
+            !self.coalescing.is_on() || guest.offloads().contains(Offloads::CSUM)
+        };
+        if let Some(guest) = guest.filter(|_| budget.direct > 0).filter(unchanged) {
+            intake = self.read_direct(tap, budget, slots, guest)?;
         }
         if intake.work.frames == 0 && !intake.drained {
-            // What is read to be held should not have to wait long.
-            let most = match grant.surplus {
-                Surplus::Hold if self.is_bulk() => 1,
-                Surplus::Hold => (grant.bytes / self.mean_len.max(1)).max(1),
-                _ if self.is_bulk() => BULK_BATCH,
-                Surplus::Queue | Surplus::Discard(_) => usize::MAX,
-            };
-            let count = grant.intake.div_ceil(segments).min(self.next_batch).min(most);
-            intake = self.stage(tap, count, waiting.slots())?;
+            intake = self.stage(tap, budget.reads, slots)?;
         }
-        self.adapt(intake);
         probe!(vhost_user_tap, rx_batch, self.pair, intake.work.frames - intake.refused);
         Ok(intake)
     }
@@ -111,13 +92,13 @@ impl<'s> Source<'s> {
     fn read_direct(
         &mut self,
         tap: &mut QueueIo,
-        grant: Grant,
-        waiting: &mut Waiting<'_>,
+        budget: Budget,
+        slots: &mut Slots,
         guest: &mut Guest<'_>,
     ) -> io::Result<Intake> {
-        let (mut intake, offloads) = (Intake::default(), waiting.offloads_for(Some(guest)));
-        while intake.work.frames < grant.intake.min(grant.delivery)
-            && intake.work.bytes < grant.bytes
+        let (mut intake, offloads) = (Intake::default(), guest.offloads());
+        while intake.work.frames < budget.direct
+            && intake.work.bytes < budget.bytes
             && !intake.drained
             && !intake.work.exhausts_budget()
         {
@@ -130,7 +111,7 @@ impl<'s> Source<'s> {
             intake.add(outcome)?;
             let Ok(len) = outcome.map(|len| len.saturating_sub(HEADER_LEN)) else { continue };
             if !Header::of(&self.scratch).suits(offloads) {
-                waiting.slots().push(|slot| self.reassemble(guest, lent, len, slot));
+                slots.push(|slot| self.reassemble(guest, lent, len, slot));
                 break;
             }
             guest.deliver_lent(&mut self.scratch[..HEADER_LEN], len);
@@ -156,13 +137,5 @@ impl<'s> Source<'s> {
             self.stats.queue.dropped(DropReason::Refused, intake.refused);
         }
         intake
-    }
-
-    fn adapt(&mut self, Intake { work, drained, .. }: Intake) {
-        self.next_batch =
-            if drained { work.frames } else { 2 * self.next_batch }.clamp(1, MAX_BATCH.into());
-        if let Some(len) = work.bytes.checked_div(work.frames) {
-            self.mean_len = (7 * self.mean_len + len) / 8;
-        }
     }
 }

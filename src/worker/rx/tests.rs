@@ -1,7 +1,7 @@
 //! The round, with a real ring and a datagram socket in place of the TAP.
 
+use std::cell::Cell;
 use std::fs::File;
-use std::num::NonZeroU8;
 use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixDatagram;
 use std::time::Duration;
@@ -12,10 +12,10 @@ use virtio_queue::desc::split::Descriptor;
 use vm_memory::{Bytes, GuestAddress, GuestMemoryAtomic, GuestMemoryMmap};
 
 use super::*;
-use crate::flow::{Backlog, Kick, LimitMode};
 use crate::ring::{Access, Context};
+use crate::rx_policy::{Backlog, Gso, Health, LimitMode};
 use crate::stats::{PairStats, Throttle};
-use crate::tap::{Engine, HEADER_LEN};
+use crate::tap::{EarlyDrop, Engine, HEADER_LEN};
 use crate::worker::Format;
 
 const RING: u16 = 8;
@@ -24,7 +24,7 @@ const USED: u64 = 0x800;
 const BUFFER: u32 = 0x100;
 
 fn rules(backlog: Backlog, limit: LimitMode) -> Rules {
-    Rules { batch: NonZeroU8::new(4).unwrap(), limit, backlog, stall_timeout: None }
+    Rules { batch: 4, limit, backlog, ..Rules::default() }
 }
 
 /// The two sides that the receive path serves.
@@ -33,7 +33,7 @@ struct Ends {
     queue: UnixDatagram,
     memory: GuestMemoryMmap,
     vring: VringMutex,
-    id: RingId,
+    id: Cell<RingId>,
     stats: PairStats,
 }
 
@@ -45,7 +45,14 @@ impl Ends {
         let vring = VringMutex::new(GuestMemoryAtomic::new(GuestMemoryMmap::new()), RING).unwrap();
         vring.set_queue_info(0, AVAIL, USED).unwrap();
         vring.set_queue_ready(true);
-        Self { host, queue, memory, vring, id: RingId::unique(), stats: PairStats::default() }
+        Self {
+            host,
+            queue,
+            memory,
+            vring,
+            id: RingId::unique().into(),
+            stats: PairStats::default(),
+        }
     }
 
     fn tap(&self) -> QueueIo {
@@ -82,10 +89,10 @@ impl Ends {
             warnings: &warnings,
         };
         let format = Format { header_len: HEADER_LEN, mergeable: true, ..Format::default() };
-        let ring = Ring::open(&mut state, context).map(|ring| (self.id, ring));
+        let ring = Ring::open(&mut state, context).map(|ring| (self.id.get(), ring));
         let mut guest = rx.attach(&Plan { format, ..Plan::default() }, ring);
         rx.poll(&mut self.tap(), guest.as_mut()).unwrap();
-        let status = rx.news(&Status::default(), guest.as_mut()).unwrap_or_default();
+        let status = rx.status.clone();
         rx.detach(guest);
         status
     }
@@ -105,7 +112,7 @@ fn frames_stay_in_the_tap_until_half_a_batch_has_left() {
     for counts in [[4, 4, 0], [4, 3, 1], [6, 4, 2]] {
         ends.turn(&mut rx);
         assert_eq!(ends.counts(), counts);
-        assert_eq!(rx.wait(), Wait { tap: false, kick: Some(Kick::NextBuffer), deadline: None });
+        assert_eq!(rx.sleep(), Sleep { tap: false, kick: Some(Kick::NextBuffer), deadline: None });
         ends.post(1);
     }
     assert_eq!([&ends.stats.rx.stops, &ends.stats.rx.wakes].map(|count| count.get()), [2, 1]);
@@ -118,7 +125,10 @@ fn only_the_fair_queue_reads_what_the_guest_cannot_take() {
         let mut rx = Rx::new(0, rules(backlog, LimitMode::Auto), Coalescing::OFF, &ends.stats.rx);
         ends.send(&mut rx, &[60; 8]);
         ends.turn(&mut rx);
-        assert_eq!((ends.counts(), rx.gate.is_stopped()), ([read, read, 0], read == 4));
+        assert_eq!(
+            (ends.counts(), rx.policy.gauges().intake_stopped),
+            ([read, read, 0], read == 4)
+        );
     }
 }
 
@@ -130,8 +140,8 @@ fn a_stall_outlives_a_plan_and_lets_pass_what_fits() {
     let mut rx = Rx::new(0, impatient, Coalescing::OFF, &ends.stats.rx);
     let stalled = |room| Status {
         health: Health::Stalled,
-        shedding: Some(Shedding::LongerThan(room)),
-        wants_segments: false,
+        early_drop: Some(EarlyDrop::LongerThan(room)),
+        gso: Gso::All,
     };
     ends.post(4);
     ends.send(&mut rx, &[300, 600]);
@@ -143,14 +153,32 @@ fn a_stall_outlives_a_plan_and_lets_pass_what_fits() {
 }
 
 #[test]
-fn evacuated_frames_are_all_delivered() {
+fn drained_frames_are_all_delivered() {
     let ends = Ends::new();
     let mut rx = Rx::new(0, rules(Backlog::Qdisc, LimitMode::Off), Coalescing::OFF, &ends.stats.rx);
     ends.send(&mut rx, &[60; 8]);
     ends.turn(&mut rx);
-    rx.evacuate(&mut ends.tap()).unwrap();
+    rx.drain(&mut ends.tap()).unwrap();
     assert_eq!(ends.counts(), [8, 8, 0]);
     ends.post(RING);
     ends.turn(&mut rx);
     assert_eq!(ends.counts(), [8, 0, 8]);
+}
+
+#[test]
+fn a_successor_goes_on_with_the_same_policy_and_tracker() {
+    let (ends, rules) = (Ends::new(), rules(Backlog::Qdisc, LimitMode::Auto));
+    let [mut old, mut new] = [(); 2].map(|()| Rx::new(0, rules, Coalescing::OFF, &ends.stats.rx));
+    ends.post(3);
+    ends.send(&mut old, &[300; 8]);
+    ends.turn(&mut old);
+    let (frames, learnt) = old.unload();
+    new.load(frames.iter(), Some(learnt));
+    assert_eq!(new.policy, old.policy);
+
+    let (counts, stops) = (ends.counts(), ends.stats.rx.stops.get());
+    ends.id.set(RingId::unique());
+    ends.turn(&mut new);
+    assert_eq!((&new.in_flight, new.policy.gauges()), (&old.in_flight, old.policy.gauges()));
+    assert_eq!((ends.counts(), new.stats.stops.get()), (counts, stops));
 }

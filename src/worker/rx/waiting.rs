@@ -1,16 +1,17 @@
 //! The frames that have been read and not yet delivered.
 //!
-//! They move one way: from the slots in which they were read, through the fair queue if the gate
-//! says so, to the guest. Those in the fair queue are always the older ones. With coalescing, a
-//! frame that the guest cannot take whole is cut up as it leaves the slots, so the limit and the
-//! fair queue count what the guest gets.
+//! They move one way: from the slots in which they were read, through the fair queue if the policy
+//! says so, to the guest. Those in the fair queue are always the older ones. A frame that the guest
+//! cannot take whole is segmented as it leaves the slots, so the limit and the fair queue count what
+//! the guest gets.
 
 use std::time::Instant;
 
 use super::guest::{Guest, Offer};
 use super::slots::{SLOT, Slots};
-use crate::flow::{FairQueue, Grant, Losses, Shortage, Surplus, Thinning};
-use crate::offload::{Coalescing, Splitter};
+use crate::flow::{FairQueue, Losses};
+use crate::offload::Splitter;
+use crate::rx_policy::{Batch, Budget, Flood, OversizeRule, Shortage, Surplus};
 use crate::stats::{DropReason, RxStats};
 use crate::tap::{HEADER_LEN, Offloads};
 use crate::worker::budget::Work;
@@ -20,6 +21,7 @@ use crate::worker::budget::Work;
 pub struct Offered {
     /// The frames that it got, or can never take.
     pub work: Work,
+    pub head_moved: bool,
     /// The next one lacks buffers.
     pub shortage: Option<Shortage>,
 }
@@ -28,7 +30,8 @@ pub struct Waiting<'s> {
     slots: Slots,
     /// It exists only during a backlog, and shortly after.
     fair: Option<FairQueue>,
-    coalescing: Coalescing,
+    /// It has had frames since the last report.
+    queued: bool,
     /// For the first frame in the slots, and for one that was queued with no guest in sight.
     slots_splitter: Splitter,
     fair_splitter: Splitter,
@@ -36,12 +39,12 @@ pub struct Waiting<'s> {
 }
 
 impl<'s> Waiting<'s> {
-    pub fn new(batch: usize, coalescing: Coalescing, stats: &'s RxStats) -> Self {
+    pub fn new(batch: usize, stats: &'s RxStats) -> Self {
         let (slots_splitter, fair_splitter) = Default::default();
         Self {
             slots: Slots::new(batch),
             fair: None,
-            coalescing,
+            queued: false,
             slots_splitter,
             fair_splitter,
             stats,
@@ -51,20 +54,10 @@ impl<'s> Waiting<'s> {
     /// A large frame counts as one until it is being cut.
     pub fn len(&self) -> usize {
         let segments = self.slots_splitter.following() + self.fair_splitter.following();
-        self.slots.len() + self.queued() + segments
+        self.slots.len() + self.fair_len() + segments
     }
 
-    /// How many frames for the guest a frame from the TAP has lately been.
-    pub fn mean_segments(&self) -> usize {
-        self.slots_splitter.mean_segments()
-    }
-
-    /// The offloads that frames may keep. Without coalescing or a guest, they stay as they are.
-    pub fn offloads_for(&self, guest: Option<&Guest<'_>>) -> Offloads {
-        guest.filter(|_| self.coalescing.is_on()).map_or(Offloads::all(), Guest::offloads)
-    }
-
-    fn queued(&self) -> usize {
+    fn fair_len(&self) -> usize {
         self.fair.as_ref().map_or(0, FairQueue::len)
     }
 
@@ -73,81 +66,90 @@ impl<'s> Waiting<'s> {
         &mut self.slots
     }
 
-    /// Gives the guest what `grant` allows, and does with the rest what it says.
+    /// Gives the guest what `budget` allows, and does with the rest what it says.
     pub fn deliver(
         &mut self,
-        grant: Grant,
+        budget: Budget,
         mut guest: Option<&mut Guest<'_>>,
         now: Instant,
     ) -> Offered {
         let mut queued = Work::default();
-        if grant.surplus == Surplus::Queue && self.fair.as_ref().is_some_and(|fair| !fair.is_idle())
+        if budget.surplus == Surplus::Queue
+            && self.fair.as_ref().is_some_and(|fair| !fair.is_idle())
         {
             queued += self.enqueue(guest.as_deref(), now);
         }
         let mut offered =
-            guest.as_mut().map(|guest| self.offer(grant, guest, now)).unwrap_or_default();
-        match grant.surplus {
+            guest.as_mut().map(|guest| self.offer(budget, guest, now)).unwrap_or_default();
+        match budget.surplus {
             Surplus::Hold => {}
             Surplus::Queue => queued += self.enqueue(guest.as_deref(), now),
             Surplus::Discard(reason) => self.discard(reason),
         }
         offered.work = offered.work.max(queued);
-        self.count_changes();
         offered
     }
 
-    fn offer(&mut self, grant: Grant, guest: &mut Guest<'_>, now: Instant) -> Offered {
-        let (mut offered, mut skip_misfits) = (Offered::default(), grant.skip_misfits);
-        let offloads = self.offloads_for(Some(guest));
-        guest.prefetch(grant.delivery.min(self.len() * self.mean_segments()));
-        while offered.work.frames < grant.delivery && guest.unpublished_bytes() < grant.bytes {
+    fn offer(&mut self, budget: Budget, guest: &mut Guest<'_>, now: Instant) -> Offered {
+        let (mut offered, offloads) = (Offered::default(), guest.offloads());
+        guest.prefetch(budget.frames.min(self.len()));
+        while offered.work.frames < budget.frames && guest.unpublished().bytes < budget.bytes {
             let fair = self.fair.as_mut().filter(|fair| fair.len() > 0);
             let from_queue = fair.is_some();
             let (front, splitter) = match fair {
                 Some(fair) => {
-                    (fair.front(grant.surplus == Surplus::Queue, now), &mut self.fair_splitter)
+                    (fair.front(budget.surplus == Surplus::Queue, now), &mut self.fair_splitter)
                 }
                 None => (self.slots.front(), &mut self.slots_splitter),
             };
             let Some(frame) = front.map(|frame| splitter.part(frame, offloads)) else { break };
-            match (guest.offer(frame), grant.surplus) {
-                (Offer::Gone, _) => skip_misfits = false,
+            let len = frame.len();
+            if let following @ 1.. = splitter.following() {
+                guest.prefetch((1 + following).min(budget.frames - offered.work.frames));
+            }
+            match (guest.offer(frame), budget.surplus) {
+                (Offer::Gone, _) => {}
                 (Offer::NoRoom, Surplus::Discard(reason)) => self.stats.queue.dropped(reason, 1),
-                (Offer::NoRoom, _) if skip_misfits => {
-                    self.stats.queue.dropped(DropReason::TooBig, 1)
-                }
                 (Offer::NoRoom, _) => {
-                    offered.shortage = Some(self.shortage(guest.room()));
-                    break;
+                    offered.shortage = self.shortage(budget.oversize, guest);
+                    if offered.shortage.is_some() {
+                        break;
+                    }
+                    self.stats.queue.dropped(DropReason::TooBig, 1);
                 }
             }
-            offered.work.add_frame(frame.len());
-            match &mut self.fair {
-                _ if !splitter.advance() => {}
-                Some(fair) if from_queue => fair.pop(),
-                _ => self.slots.pop(),
+            offered.work.add_frame(len);
+            offered.head_moved = true;
+            match self.fair.as_mut().filter(|_| from_queue) {
+                Some(fair) if self.fair_splitter.advance() => fair.pop(),
+                None if self.slots_splitter.advance() => self.slots.pop(),
+                Some(_) | None => {}
             }
         }
         offered
     }
 
-    /// The first frame is longer than `room`. In the fair queue, any other might be next.
-    fn shortage(&self, room: usize) -> Shortage {
-        match room {
-            0 => Shortage::NoBuffer,
-            _ if self.queued() > 1 || self.slots.lens().any(|len| len <= HEADER_LEN + room) => {
-                Shortage::InTheWay
+    /// The first frame does not fit. Returns nothing if `rule` has it dropped.
+    fn shortage(&self, rule: OversizeRule, guest: &mut Guest<'_>) -> Option<Shortage> {
+        let rule = if guest.unpublished().frames == 0 { rule } else { OversizeRule::Keep };
+        let mut lens = self.slots.lens().chain(self.fair.iter().flat_map(FairQueue::lens));
+        match (guest.room(), rule) {
+            (0, _) => Some(Shortage::NoBuffer),
+            (_, OversizeRule::Drop) => None,
+            (room, OversizeRule::DropIfInTheWay) if lens.any(|len| len <= HEADER_LEN + room) => {
+                None
             }
-            _ => Shortage::TooFew,
+            _ => Some(Shortage::TooFew(rule)),
         }
     }
 
     /// Moves the frames in the slots to the fair queue, as `guest` can take them.
     pub fn enqueue(&mut self, guest: Option<&Guest<'_>>, now: Instant) -> Work {
-        let (offloads, mut work) = (self.offloads_for(guest), Work::default());
+        let (offloads, mut work) =
+            (guest.map_or(Offloads::all(), Guest::offloads), Work::default());
         while let Some(frame) = self.slots.front() {
-            let fair = self.fair.get_or_insert_with(|| FairQueue::new(HEADER_LEN, now));
+            let fair = self.fair.get_or_insert_with(|| FairQueue::new(HEADER_LEN));
+            self.queued = true;
             let part = self.slots_splitter.part(frame, offloads);
             work.add_frame(part.len());
             fair.push(part, now);
@@ -168,6 +170,7 @@ impl<'s> Waiting<'s> {
                 fair.pop();
             }
         }
+        self.fair = None;
         while let Some(frame) = self.slots.front() {
             self.slots_splitter.finish(frame, &mut frames);
             self.slots.pop();
@@ -201,25 +204,25 @@ impl<'s> Waiting<'s> {
         self.fair = None;
     }
 
-    /// Lets the fair queue review its floods, and frees it when it is no longer needed.
-    pub fn tend(&mut self, now: Instant) {
-        if let Some(needed) = self.fair.as_mut().map(|fair| fair.tend(now)) {
-            self.count_changes();
-            self.fair.take_if(|_| !needed);
+    /// Its part of the outcome of a batch.
+    pub fn report(&mut self, floods: &[Flood]) -> Batch {
+        let mut batch = Batch::default();
+        if self.fair.is_some() || !floods.is_empty() {
+            let fair = self.fair.get_or_insert_with(|| FairQueue::new(HEADER_LEN));
+            (batch.floods, batch.overflowed) =
+                (fair.count(floods.iter().map(Flood::watch)), fair.take_overflowed());
+            batch.queued = std::mem::replace(&mut self.queued, fair.len() > 0);
         }
+        Batch { added: self.count_changes(), waiting: self.len(), ..batch }
     }
 
-    /// When `tend` has something to do.
-    pub fn deadline(&self) -> Option<Instant> {
-        self.fair.as_ref()?.deadline()
-    }
-
-    pub fn thinning(&self) -> &[Thinning] {
-        self.fair.as_ref().map_or(&[], FairQueue::thinning)
+    pub fn free_fair_queue(&mut self) {
+        self.fair.take_if(|fair| fair.len() == 0);
     }
 
     /// Counts the frames that cutting has added, and those that the fair queue has dropped.
-    fn count_changes(&mut self) {
+    /// Returns the former.
+    fn count_changes(&mut self) -> usize {
         let added = self.slots_splitter.take_added() + self.fair_splitter.take_added();
         self.stats.queue.cut_into_more(added);
         let losses = self.fair.as_mut().map(FairQueue::take_losses).unwrap_or_default();
@@ -228,5 +231,6 @@ impl<'s> Waiting<'s> {
             self.stats.queue.dropped(DropReason::AqmDelay, losses.delayed);
             self.stats.ecn_marks.add(losses.marked);
         }
+        added
     }
 }

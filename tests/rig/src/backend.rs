@@ -107,8 +107,11 @@ impl Backend {
     /// The command that replaces it, for a backend on [`TAP`].
     pub fn successor(&self, host: &Host, options: &str) -> Command {
         let mut command = Self::command();
-        command.args(["--take-over", "--tap", TAP, "--io", host.engine, "--socket-path"]);
+        command.args(["--take-over", "--tap", TAP, "--socket-path"]);
         command.arg(&self.socket).args(options.split_whitespace());
+        if !options.contains("--io") {
+            command.args(["--io", host.engine]);
+        }
         command
     }
 

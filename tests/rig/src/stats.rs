@@ -32,10 +32,10 @@ impl Stats {
 
     /// The frames that the kernel has handed over for `"rx"`, or taken for `"tx"`.
     pub fn trips(&self, direction: &str) -> u64 {
-        let coalesces = self.0["modes"]["coalesce"] == true;
+        let merged = self.0["modes"]["coalesce"] == true || self.get("/control/take_overs") > 0;
         match direction {
-            _ if coalesces => self.sum(&format!("{direction}/trips")),
-            "rx" => self.sum("rx/taken"),
+            "rx" => self.sum("rx/taken") - self.sum("rx/segments_added"),
+            _ if merged => self.sum("tx/trips"),
             _ => self.sum("tx/frames"),
         }
     }

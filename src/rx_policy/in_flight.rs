@@ -1,4 +1,4 @@
-//! Turns the indices of the guest's RX ring into the frames that the gate counts.
+//! Turns the indices of the guest's RX ring into the frames that the policy counts.
 //!
 //! A guest does not report that it has taken a frame, so that is inferred. Each buffer that it
 //! posts stands for the oldest one that it was given, and with `EVENT_IDX`, asking for the next
@@ -6,11 +6,13 @@
 
 use std::collections::VecDeque;
 
+use serde::{Deserialize, Serialize};
+
 use super::{Kick, Progress};
 
 /// The frames in one RX ring, from its start to its next stop.
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub struct Ledger {
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct InFlight {
     ring_size: usize,
     /// For each frame in the ring, the value of `used` after it.
     ends: VecDeque<u64>,
@@ -19,23 +21,21 @@ pub struct Ledger {
     replaced: u64,
     /// The available index at the last look.
     seen: u16,
+    /// The count began with the ring's first use, so it is known when no buffer is outstanding.
+    exact: bool,
 }
 
-impl Ledger {
+impl InFlight {
     /// The buffers that follow index `next` count as posted at the first look.
-    pub fn new(ring_size: u16, next: u16) -> Self {
-        let ring_size = ring_size.into();
-        Self {
-            ring_size,
-            ends: VecDeque::with_capacity(ring_size),
-            used: 0,
-            replaced: 0,
-            seen: next,
-        }
+    pub fn new(ring_size: u16, next: u16, unused: bool) -> Self {
+        let (ring_size, ends) = (ring_size.into(), VecDeque::with_capacity(ring_size.into()));
+        Self { ring_size, ends, used: 0, replaced: 0, seen: next, exact: unused }
     }
 
     /// Records a frame that filled `buffers` of the guest's buffers.
     pub fn delivered(&mut self, buffers: u16) {
+        // The first buffers, if no look has seen them, would later pass for replacements.
+        self.exact &= self.used > 0 || self.seen > 0;
         self.used += u64::from(buffers);
         self.ends.push_back(self.used);
     }
@@ -48,7 +48,8 @@ impl Ledger {
         let overrun = self.ends.len().saturating_sub(self.ring_size);
         let taken = self.ends.partition_point(|end| *end <= done).max(overrun);
         self.ends.drain(..taken);
-        Progress { taken, refilled: posted > 0, caught_up, replenished: self.replaced == self.used }
+        let replenished = self.exact && self.replaced == self.used;
+        Progress { taken, refilled: posted > 0, caught_up, replenished }
     }
 
     /// The index of the last look, and how many buffers after it the guest should kick.
@@ -71,11 +72,11 @@ mod tests {
 
     #[test]
     fn a_frame_is_taken_once_all_its_buffers_are_replaced() {
-        let mut ledger = Ledger::new(8, u16::MAX - 8);
-        assert!(ledger.look(u16::MAX, false).refilled);
-        [3, 2, 1].into_iter().for_each(|buffers| ledger.delivered(buffers));
-        assert_eq!([1, 3, 4].map(|index| ledger.look(index, false).taken), [0, 1, 1]);
-        assert_eq!(ledger.look(4, true).taken, 1);
+        let mut in_flight = InFlight::new(8, u16::MAX - 8, true);
+        assert!(in_flight.look(u16::MAX, false).refilled);
+        [3, 2, 1].into_iter().for_each(|buffers| in_flight.delivered(buffers));
+        assert_eq!([1, 3, 4].map(|index| in_flight.look(index, false).taken), [0, 1, 1]);
+        assert_eq!(in_flight.look(4, true).taken, 1);
     }
 
     proptest! {
@@ -85,11 +86,11 @@ mod tests {
         fn stays_bounded_whatever_the_ring_shows(
             looks in prop::collection::vec((any::<u16>(), 0..64_usize), 0..300),
         ) {
-            let mut ledger = Ledger::new(32, 0);
+            let mut in_flight = InFlight::new(32, 0, true);
             for (index, frames) in looks {
-                (0..frames).for_each(|_| ledger.delivered(1));
-                ledger.look(if index % 8 == 0 { index } else { ledger.seen }, false);
-                prop_assert!(ledger.ends.len() <= 32);
+                (0..frames).for_each(|_| in_flight.delivered(1));
+                in_flight.look(if index % 8 == 0 { index } else { in_flight.seen }, false);
+                prop_assert!(in_flight.ends.len() <= 32);
             }
         }
     }

@@ -1,13 +1,9 @@
-//! The gate against simulated drivers, on a simulated clock, under an endless flood.
-
-use std::time::Duration;
+//! The policy against simulated drivers, on a simulated clock, under an endless flood.
 
 use proptest::prelude::*;
 
-use super::pace::MAX_PATIENCE;
-use super::tests::{fixed, rules};
 use super::*;
-use crate::flow::Ledger;
+use crate::rx_policy::drain_rate::LONGEST_GAP;
 use crate::testing::seeded;
 
 const TICK: Duration = Duration::from_micros(20);
@@ -42,10 +38,11 @@ const WINDOWS: Driver = Driver { refill_at: 1, kick_at: Some(RING / 4 + 1), ..LI
 /// A backend that looks at the ring only when it is kicked or its deadline passes.
 struct Simulation {
     driver: Driver,
-    gate: Gate,
-    ledger: Ledger,
+    policy: Policy,
+    in_flight: InFlight,
     waiting: usize,
-    now: Instant,
+    /// Since the last decision.
+    elapsed: Duration,
     avail_index: u16,
     posted: u16,
     free: u16,
@@ -56,20 +53,18 @@ struct Simulation {
     unannounced: u16,
     kicked: bool,
     wake_ups: u32,
-    deadline: Option<Instant>,
+    timeout: Option<Duration>,
 }
 
 impl Simulation {
     fn new(mode: LimitMode, driver: Driver) -> Self {
-        let now = Instant::now();
-        let (avail_index, mut gate) = (65_000, Gate::new(rules(64, mode), now));
-        gate.ring_started(RING.into(), now);
-        gate.tap_became_readable();
+        let (avail_index, mut policy) = (65_000, Policy::new(rules(64, mode)));
+        policy.set_ring(RingState::Running { size: RING, event_idx: driver.interrupts });
         Self {
-            gate,
-            ledger: Ledger::new(RING, avail_index),
+            policy,
+            in_flight: InFlight::new(RING, avail_index, true),
             waiting: 0,
-            now,
+            elapsed: Duration::ZERO,
             avail_index,
             posted: driver.buffers,
             free: 0,
@@ -78,7 +73,7 @@ impl Simulation {
             unannounced: 0,
             kicked: true,
             wake_ups: 0,
-            deadline: None,
+            timeout: None,
             driver,
         }
     }
@@ -87,39 +82,38 @@ impl Simulation {
         let need = self.driver.buffers_per_frame;
         let wait = loop {
             let caught_up = self.driver.interrupts && self.in_ring == 0;
-            self.gate.after_progress(self.ledger.look(self.avail_index, caught_up), self.now);
-            let grant = match self.gate.grant(self.now) {
-                Ok(grant) => grant,
-                Err(wait) => break wait,
-            };
-            let offered = grant.delivery.min(self.waiting + grant.intake);
+            let progress = self.in_flight.look(self.avail_index, caught_up);
+            let seen = after(std::mem::take(&mut self.elapsed), progress);
+            let decision = self.policy.decide(Observation { tap_readable: true, ..seen });
+            let Some(budget) = decision.budget else { break decision.wait };
+            let offered = budget.frames.min(self.waiting + budget.reads);
             let delivered = offered.min((self.posted / need).into());
             for _ in 0..delivered {
                 self.posted -= need;
-                self.ledger.delivered(need);
+                self.in_flight.delivered(need);
             }
             self.in_ring += delivered;
-            self.waiting = self.waiting + grant.intake - delivered;
+            self.waiting = self.waiting + budget.reads - delivered;
             let (waiting, shortage) =
                 (self.waiting, (delivered < offered).then_some(Shortage::NoBuffer));
-            let batch = Batch { delivered, shortage, waiting, ..Batch::default() };
-            self.gate.after_batch(batch, self.now);
+            let read = budget.reads;
+            self.policy.complete(Batch { read, delivered, shortage, waiting, ..Batch::default() });
         };
-        self.kick_in = self.ledger.kick_point(wait.kick.unwrap()).1;
-        (self.deadline, self.kicked) = (wait.deadline, false);
+        self.kick_in = self.in_flight.kick_point(wait.kick.unwrap()).1;
+        (self.timeout, self.kicked) = (wait.timeout, false);
         self.wake_ups += 1;
     }
 
     fn limit(&self) -> usize {
-        self.gate.limit().unwrap()
+        self.policy.gauges().limit.unwrap()
     }
 
     /// Returns the frames that the driver took.
     fn run(&mut self, ticks: u32) -> u32 {
         let mut taken = 0;
         for tick in 0..ticks {
-            self.now += TICK;
-            if self.kicked || self.deadline.is_some_and(|deadline| self.now >= deadline) {
+            self.elapsed += TICK;
+            if self.kicked || self.timeout.is_some_and(|timeout| self.elapsed >= timeout) {
                 self.backend();
             }
             if tick % self.driver.ticks_per_frame == 0 && self.in_ring > 0 {
@@ -229,7 +223,7 @@ proptest! {
         mode in prop_oneof![Just(LimitMode::Auto), (1..300_u16).prop_map(fixed)],
     ) {
         let mut simulation = Simulation::new(mode, driver);
-        let longest_wait = u32::try_from(MAX_PATIENCE.as_micros() / TICK.as_micros()).unwrap();
+        let longest_wait = u32::try_from(LONGEST_GAP.as_micros() / TICK.as_micros()).unwrap();
         for _ in 0..10 {
             prop_assert!(simulation.run(longest_wait + 50) > 0);
         }

@@ -1,10 +1,14 @@
 //! Frames that are longer than all the buffers that the guest has posted.
 
+use std::time::Duration;
+
 use rig::features::{EVENT_IDX, MODERN};
 use rig::frame::{self, Checker};
-use rig::{Driver, Host, Stats};
+use rig::{Backend, Driver, Guest, Host, Stats, TAP, Wire};
 
-use crate::common::plug;
+use crate::common::{lossless, plug};
+use crate::take_over::first_release;
+use crate::tools::Tool::FirstRelease;
 
 on_both_engines!(
     a_frame_larger_than_all_buffers_costs_only_itself,
@@ -12,6 +16,11 @@ on_both_engines!(
     a_paused_guest_keeps_the_frames_that_will_fit,
     a_frame_larger_than_all_buffers_does_not_stall_for_good,
     a_stall_outlives_a_change_of_memory,
+);
+
+once!(
+    a_busy_guest_keeps_its_frames_over_a_restart_or_a_take_over,
+    a_busy_guest_keeps_its_frames_over_a_take_over_from_the_first_release[FirstRelease],
 );
 
 const JUMBO: &str = "ip link set tap0 mtu 65521";
@@ -89,4 +98,40 @@ fn a_stall_outlives_a_change_of_memory(host: &Host) {
     }
     assert_eq!(frame::number(guest.rx[0].receive().frame()), 0);
     backend.wait_until("it resumes", |stats| !stats.is_stalled());
+}
+
+/// 51 frames fill all but one of the guest's buffers. It takes none for a second after `upset`.
+fn keeps_its_frames(
+    host: &Host,
+    start: fn(&Host, &str) -> Backend,
+    upset: fn(&Host, &mut Backend, &Guest),
+) {
+    for features in [MODERN, MODERN - EVENT_IDX] {
+        let mut backend = start(host, &lossless(""));
+        host.sh("ip link set tap0 mtu 9000");
+        let driver = Driver { features, rx_layout: vec![2048], ..Driver::default() };
+        let mut guest = Guest::with(&backend, driver);
+        Wire::sender(TAP).unlimited().send_flow(1, 0..400, 9014);
+        backend.wait_until("the ring is full", |stats| stats.sum("rx/frames") == 51);
+        upset(host, &mut backend, &guest);
+        std::thread::sleep(Duration::from_secs(1));
+        assert_eq!(backend.stats().losses(), 0);
+        guest.rx[0].expect(&mut Checker::default(), 400);
+    }
+}
+
+fn upgrade(host: &Host, backend: &mut Backend, _: &Guest) {
+    backend.upgrade(host, &lossless(""));
+}
+
+fn a_busy_guest_keeps_its_frames_over_a_restart_or_a_take_over(host: &Host) {
+    keeps_its_frames(host, Backend::start, upgrade);
+    keeps_its_frames(host, Backend::start, |_, _, guest| {
+        guest.stop();
+        guest.start();
+    });
+}
+
+fn a_busy_guest_keeps_its_frames_over_a_take_over_from_the_first_release(host: &Host) {
+    keeps_its_frames(host, first_release, upgrade);
 }
