@@ -47,7 +47,7 @@ pub struct Contestant {
     pub name: &'static str,
     pub device: String,
     vm: Vm,
-    _backend: Option<Backend>,
+    pub backend: Option<Backend>,
 }
 
 impl Contestant {
@@ -65,7 +65,7 @@ impl Contestant {
         qemu_guest::address_host(host, &device);
         vm.sh("iperf3 --server --daemon");
         vm.execute("stop", json!({}));
-        Self { name, device, vm, _backend: backend }
+        Self { name, device, vm, backend }
     }
 
     /// All guests have the same address, so the route says whose turn it is.

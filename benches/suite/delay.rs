@@ -5,12 +5,12 @@ use std::time::{Duration, Instant};
 
 use qemu_guest::{Qemu, traffic};
 use rig::packet::Packet;
-use rig::{Driver, Drops, Host, KernelFeature, TAP, Wire, frame, lab, sys};
+use rig::{Card, Driver, Drops, Host, KernelFeature, TAP, Wire, frame, lab, sys};
 
 use crate::contestant::Mover;
 use crate::flood::{QDISC_DROPS, TAP_DROPS};
 use crate::results::{median, percentile};
-use crate::{Run, coalesce};
+use crate::{Run, coalesce, timing};
 
 pub const PACED: &str = "paced guest";
 pub const LARGE: &str = "flood of large frames";
@@ -19,7 +19,7 @@ pub const MEDIAN: &str = "median ms";
 pub const RATE: &str = "k frames/s";
 pub const LOST: &str = "lost/s";
 pub const PROBES: &str = "% probes back";
-const TAIL: &str = "99th % ms";
+pub const TAIL: &str = "99th % ms";
 
 const GUEST_RATE: u64 = 50_000;
 const WARM_UP: Duration = Duration::from_millis(300);
@@ -105,14 +105,14 @@ fn paced(
     host: &Host,
     case: &str,
     mode: &str,
-    mover: Mover,
-    driver: Driver,
+    card: impl FnOnce() -> Box<dyn Card>,
 ) -> Vec<(&'static str, f64)> {
     let lens: &[usize] = if mode == "mixed sizes" { &[60, 1514, 60, 576, 1514] } else { &[60] };
     let guest_rate = u32::try_from(lab::scaled(GUEST_RATE)).unwrap();
     let [warm_up, end] = [WARM_UP, WARM_UP + DURATION].map(lab::stretched);
     sys::pin([1]);
-    let mut card = mover.card(host, driver);
+    let mut card = card();
+    sys::pin([1]);
     favour_probes(host, mode, TAP);
     let (start, mut milliseconds, mut timed) = (Instant::now(), Vec::new(), 0);
     let (sent, probes) = thread::scope(|scope| {
@@ -158,7 +158,8 @@ fn real_guests(host: &Host, run: &mut Run<'_>) {
                 contestant.turn(host, |vm, device| traffic::Trial::run(host, vm, device, duration));
             let received = trial.received as f64 / duration.as_secs_f64();
             let rates = rates(received, trial.lost(), trial.drops, duration);
-            let delays = delays(&trial.pings, traffic::Trial::PINGS);
+            let delays =
+                delays(&Vec::from_iter(trial.pings.iter().flatten().copied()), trial.pings.len());
             run.record(REAL, contestant.name, &[&delays[..], &rates].concat());
         }
     }
@@ -175,9 +176,16 @@ pub fn measure(run: &mut Run<'_>) {
     {
         for &(name, mover) in modes {
             if run.fields(case, name, mover, MEDIAN) {
-                let metrics = Host::isolated(|host| paced(host, case, name, mover, driver.clone()));
+                let metrics = Host::isolated(|host| {
+                    paced(host, case, name, || mover.card(host, driver.clone()))
+                });
                 run.record(case, name, &metrics);
             }
+        }
+        if let Some(command) = run.options.peer.as_ref().filter(|_| run.wants(case, "peer")) {
+            let card = |host: &Host| Box::new(timing::peer_card(host, command, driver.clone()));
+            let metrics = Host::isolated(|host| paced(host, case, "peer", || card(host)));
+            run.record(case, "peer", &metrics);
         }
     }
     Host::isolated(|host| real_guests(host, run));

@@ -21,6 +21,7 @@ mod profile;
 mod rate;
 mod reference;
 mod results;
+mod shaping;
 mod targets;
 mod tcp;
 mod timing;
@@ -58,6 +59,8 @@ enum Scenario {
     Neighbour,
     /// How well limits on rates are kept
     Rate,
+    /// The delay of a sparse flow behind a limit on the rate, beside tc's
+    Shaping,
     /// The pause of a take-over
     Upgrade,
     /// One scrape of 100 backends
@@ -77,7 +80,7 @@ struct Options {
     /// How often each is repeated [default: 3, and more for the short ones]
     #[arg(long, value_name = "N")]
     repeats: Option<NonZeroUsize>,
-    /// Another backend for `cost`: a shell command that listens on {socket} and creates {tap}
+    /// Another backend for `cost` and `delay`: a shell command that listens on {socket} and creates {tap}
     #[arg(long, value_name = "COMMAND")]
     peer: Option<String>,
     /// Record the run with perf, and draw a flame graph
@@ -254,6 +257,7 @@ fn run(mut options: Options) -> Result<(), String> {
             Scenario::Delay => delay::measure,
             Scenario::Neighbour => neighbour::measure,
             Scenario::Rate => rate::measure,
+            Scenario::Shaping => shaping::measure,
             Scenario::Upgrade => upgrade::measure,
             Scenario::Fleet => fleet::measure,
             Scenario::Coupling => coupling::measure,

@@ -59,6 +59,7 @@ pub fn sender(scenario: &str, case: &str) -> &'static str {
     match scenario {
         "coupling" => "pktgen",
         "tcp" => "iperf3",
+        "shaping" if case.starts_with("download") => "iperf3",
         "fleet" => "none",
         "neighbour" => "UDP socket",
         _ if case.starts_with("TX") || case == "from-guest" => "software guest",

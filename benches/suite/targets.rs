@@ -2,7 +2,9 @@
 
 use crate::results::{Results, markdown, median, summary};
 use crate::timing::{BARE, TIME};
-use crate::{coalesce, cost, delay, fleet, flood, neighbour, overhead, rate, tcp, upgrade};
+use crate::{
+    coalesce, cost, delay, fleet, flood, neighbour, overhead, rate, shaping, tcp, upgrade,
+};
 
 #[derive(Clone, Copy)]
 enum Bound {
@@ -134,6 +136,31 @@ pub fn table(results: &Results) -> (String, usize) {
     for (direction, (limit, _)) in itertools::iproduct!(rate::DIRECTIONS, rate::LIMITS) {
         table.value(["rate", direction, rate::ERROR], limit, AtMost(3.0));
     }
+    for ((limit, _, most), contestant) in
+        itertools::iproduct!(shaping::DOWNLOADS, shaping::DEFAULTS)
+    {
+        let download = |metric| ["shaping", limit, metric];
+        table.value(download(delay::MEDIAN), contestant, AtMost(most));
+        table.value(download(shaping::EARLY), contestant, AtMost(most));
+        table.value(download(shaping::SHARE), contestant, AtLeast(0.93));
+        table.value(download(shaping::BLAME), contestant, AtMost(0.0));
+    }
+    for ((case, ..), contestant) in itertools::iproduct!(shaping::FLOODS, shaping::DEFAULTS) {
+        table.value(["shaping", case, delay::MEDIAN], contestant, AtMost(25.0));
+        table.value(["shaping", case, shaping::BLAME], contestant, AtMost(0.0));
+    }
+    table.ratio(paced(delay::MEDIAN), "backend", "peer", AtMost(1.05));
+    let drops = |contestant| {
+        results.samples(["coupling", "2 threads, queue_xmit", contestant, flood::TAP_DROPS])
+    };
+    let excess = Vec::from_iter(
+        drops("backend").iter().zip(drops("vhost-net")).map(|(ours, theirs)| ours - theirs),
+    );
+    table.line(
+        "2 threads, queue_xmit, TAP dropped/s: backend - vhost-net".into(),
+        &excess,
+        AtMost(0.0),
+    );
     for (case, _) in upgrade::CASES {
         table.value(["upgrade", case, upgrade::PAUSE], "take-over", AtMost(10.0));
     }

@@ -1,6 +1,6 @@
 //! iperf3 into and out of a real guest.
 
-use qemu_guest::{Config, GUEST, Qemu};
+use qemu_guest::{Config, GUEST, Qemu, traffic};
 use rig::Host;
 use serde_json::Value;
 
@@ -49,8 +49,10 @@ fn contest(
             for contestant in &mut contestants {
                 if run.wants(case, contestant.name) {
                     let output = contestant.turn(host, |vm, _| {
-                        vm.sh("until netstat -ltn | grep -q :5201 && ! netstat -tn | grep -q ESTABLISHED; do sleep 0.1; done");
-                        host.sh(&format!("iperf3 --json --client {GUEST} --time 1 --parallel {streams} {flag}"))
+                        traffic::await_iperf(vm);
+                        host.sh(&format!(
+                            "iperf3 --json --client {GUEST} --time 1 --parallel {streams} {flag}"
+                        ))
                     });
                     let end = &serde_json::from_str::<Value>(&output).unwrap()["end"];
                     let rate =

@@ -121,6 +121,11 @@ fn through(host: &Host, card: &mut dyn Card, load: Load) -> Timing {
 }
 
 fn peer(host: &Host, command: &str, load: Load) -> Timing {
+    through(host, &mut peer_card(host, command, driver(load)), load)
+}
+
+/// Another backend on CPU 1. The caller is left on CPU 0.
+pub fn peer_card(host: &Host, command: &str, driver: Driver) -> VhostUser<Process> {
     let socket = host.path("peer.sock");
     let script = command.replace("{socket}", socket.to_str().unwrap()).replace("{tap}", TAP);
     sys::pin([1]);
@@ -136,8 +141,8 @@ fn peer(host: &Host, command: &str, load: Load) -> Timing {
         process.expect_log("Press enter to exit");
     }
     // Without protocol features, so that nothing is asked of it that it may lack.
-    let guest = Guest::over(front_end, Driver { protocol: 0, ..driver(load) });
-    through(host, &mut VhostUser { guest, backend: process }, load)
+    let guest = Guest::over(front_end, Driver { protocol: 0, ..driver });
+    VhostUser { guest, backend: process }
 }
 
 pub enum Contestant {
