@@ -170,6 +170,26 @@ pub fn count<T>(vm: &mut Vm, traffic: impl FnOnce() -> T) -> (T, u64) {
     vm.count_on(0, traffic)
 }
 
+/// Returns once the guest's iperf3 server is ready for a client.
+pub fn await_iperf(vm: &mut Vm) {
+    vm.sh("until netstat -ltn | grep -q :5201 && ! netstat -tn | grep -q ESTABLISHED; do sleep 0.1; done");
+}
+
+/// The round trip in milliseconds of each ping to the guest, or nothing if it was lost.
+pub fn ping(host: &Host, count: usize, interval: Duration) -> Vec<Option<f64>> {
+    let (interval, wait) =
+        (interval.as_secs_f64(), rig::lab::stretched(Duration::from_secs(1)).as_secs());
+    let output = host.sh(&format!("ping -n -c {count} -i {interval:.3} -W {wait} {GUEST} || true"));
+    let mut pings = vec![None; count];
+    for line in output.lines() {
+        let field = |name| line.split(' ').find_map(|word| word.strip_prefix(name));
+        if let (Some(number), Some(time)) = (field("icmp_seq="), field("time=")) {
+            pings[number.parse::<usize>().unwrap() - 1] = time.parse().ok();
+        }
+    }
+    pings
+}
+
 /// A flood from one sender, with pings meanwhile.
 #[derive(Clone, Debug)]
 pub struct Trial {
@@ -179,8 +199,8 @@ pub struct Trial {
     pub received: u64,
     /// Where the host dropped frames.
     pub drops: Drops,
-    /// The round trips in milliseconds of the pings that came back, in rising order.
-    pub pings: Vec<f64>,
+    /// As [`ping`] returns them.
+    pub pings: Vec<Option<f64>>,
 }
 
 impl Trial {
@@ -192,25 +212,17 @@ impl Trial {
         // The guest learns the host's address now, since a flood can drop the answer to its ARP.
         host.sh(&format!("ping -n -c 1 -w 60 {GUEST}"));
         // The pings begin once the queues have filled, and end before the flood does.
-        let (lead, interval) =
-            (duration.as_secs_f64() / 10.0, duration.as_secs_f64() * 0.7 / Self::PINGS as f64);
-        let wait = rig::lab::stretched(Duration::from_secs(1)).as_secs();
-        let ping = format!(
-            "sleep {lead}; ping -n -c {} -i {interval:.3} -W {wait} {GUEST} || true",
-            Self::PINGS
-        );
+        let pings = || {
+            thread::sleep(duration / 10);
+            ping(host, Self::PINGS, duration.mul_f64(0.7 / Self::PINGS as f64))
+        };
         let before = host.drops(device);
-        let ((sent, output), received) = count(vm, || {
+        let ((sent, pings), received) = count(vm, || {
             thread::scope(|scope| {
-                let pings = scope.spawn(|| host.sh(&ping));
+                let pings = scope.spawn(pings);
                 (flood(device, 1, duration), pings.join().unwrap())
             })
         });
-        let times = output
-            .lines()
-            .filter_map(|line| line.split_once("time=")?.1.strip_suffix(" ms")?.parse().ok());
-        let mut pings: Vec<f64> = times.collect();
-        pings.sort_by(f64::total_cmp);
         Self {
             sent: sent + Self::PINGS as u64,
             received,

@@ -17,15 +17,18 @@ const HEADINGS: [&str; 8] = [
     "received",
     "TAP dropped",
     "qdisc dropped",
-    "pings answered",
+    "pings lost",
     "median",
     "99th %",
 ];
 
 fn row(mode: &str, trial: &Trial) -> [String; 8] {
+    // A lost ping ranks behind all that were answered, so the survivors alone make no figure.
+    let mut answered = Vec::from_iter(trial.pings.iter().flatten().copied());
+    answered.sort_by(f64::total_cmp);
     let delay = |percent: usize| {
-        let ping = trial.pings.get(trial.pings.len() * percent / 100);
-        ping.map_or("-".into(), |ms| format!("{ms:.1} ms"))
+        let ping = answered.get((trial.pings.len() * percent).div_ceil(100) - 1);
+        ping.map_or("lost".into(), |ms| format!("{ms:.1} ms"))
     };
     [
         mode.into(),
@@ -33,7 +36,7 @@ fn row(mode: &str, trial: &Trial) -> [String; 8] {
         trial.received.to_string(),
         trial.drops.tap.to_string(),
         trial.drops.qdisc.to_string(),
-        format!("{} of {}", trial.pings.len(), Trial::PINGS),
+        format!("{} of {}", trial.pings.len() - answered.len(), trial.pings.len()),
         delay(50),
         delay(99),
     ]
@@ -59,9 +62,6 @@ fn main() -> ExitCode {
     let duration = lab::stretched(Duration::from_secs(2));
     // One guest serves for both. It reconnects to the second backend.
     let trials = MODES.map(|(mode, options)| {
-        // A guest in an emulated lab can count as too slow for backpressure.
-        let patience = if lab::is_emulated() { " --stall-timeout off" } else { "" };
-        let options = &format!("{options}{patience}");
         println!("==> backpressure {mode}: vhost-user-tap --socket-path ... --tap {TAP} {options}");
         let backend = Backend::start(&host, options);
         qemu_guest::address_host(&host, TAP);
@@ -88,6 +88,7 @@ fn main() -> ExitCode {
     println!(
         "\nA full TAP drops whatever comes next. A qdisc chooses what to drop, and lets pings pass."
     );
+    println!("The median and the 99th percentile are of all pings, the lost ones too.");
     if lab::is_emulated() {
         println!("The host and its KVM are emulated here, so these are not a real host's speeds.");
     }
