@@ -3,7 +3,7 @@
 
 use arbitrary::{Arbitrary, Unstructured};
 
-pub use crate::flow::fuzz::flows;
+pub use crate::aqm::fuzz::flows;
 pub use crate::offload::fuzz::offloads;
 pub use crate::vhost::fuzz::messages;
 pub use crate::worker::fuzz::rings;

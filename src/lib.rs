@@ -11,19 +11,25 @@
 #[cfg(not(all(target_os = "linux", target_endian = "little", target_pointer_width = "64")))]
 compile_error!("vhost-user-tap needs 64-bit little-endian Linux");
 
+mod admin;
+mod aqm;
 mod cli;
 mod daemon;
-mod flow;
+mod diagnosis;
 #[cfg(any(test, fuzzing))]
 pub mod fuzzing;
-mod inherited;
+mod logging;
+mod netlink;
 mod offload;
-mod parcel;
+mod packet;
+mod rate_limit;
 mod ring;
 mod rx_policy;
 mod stats;
 mod sys;
+mod take_over;
 mod tap;
+mod tap_io;
 #[cfg(test)]
 mod testing;
 mod vhost;

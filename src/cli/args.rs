@@ -15,7 +15,8 @@ use super::rates::RateArgs;
 use super::values::{self, CpuList, Timeout};
 use crate::daemon::{Config, Endpoint};
 use crate::rx_policy::LimitMode;
-use crate::tap::{Engine, Queueing, Source};
+use crate::tap::{Queueing, Source};
+use crate::tap_io::Engine;
 
 /// A ring's index has eight bits in some messages.
 const MAX_PAIRS: u16 = 128;

@@ -5,7 +5,7 @@ use std::process::ExitCode;
 
 use super::args::CheckArgs;
 use super::{fleet, printable};
-use crate::tap::diagnosis::{self, Finding, Severity};
+use crate::diagnosis::{self, Finding, Severity};
 
 /// Fails only where backpressure cannot work.
 pub fn show(args: &CheckArgs) -> io::Result<ExitCode> {

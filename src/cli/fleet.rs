@@ -2,16 +2,17 @@
 
 use std::collections::BTreeMap;
 use std::io::{self, Read};
+use std::os::fd::AsRawFd;
 use std::os::unix::fs::FileTypeExt;
 use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 use std::{fs, thread};
 
-use rustix::net::{AddressFamily, SocketAddrUnix, SocketType};
+use nix::sys::socket::{self, AddressFamily, SockFlag, SockType, UnixAddr};
 
 use super::args::StatsArgs;
-use crate::daemon::stats_path;
+use crate::admin::stats_path;
 use crate::stats::Report;
 
 /// How long a backend may take to answer: if it is the only one, and if others wait for it.
@@ -71,11 +72,11 @@ impl StatsArgs {
 
 /// A stopped backend's backlog fills up in the end, so the connection needs a time limit too.
 fn connect(path: &Path, patience: Duration) -> io::Result<UnixStream> {
-    let socket =
-        UnixStream::from(rustix::net::socket(AddressFamily::UNIX, SocketType::STREAM, None)?);
+    let socket = socket::socket(AddressFamily::Unix, SockType::Stream, SockFlag::empty(), None)?;
+    let socket = UnixStream::from(socket);
     socket.set_write_timeout(Some(patience))?;
     socket.set_read_timeout(Some(patience))?;
-    rustix::net::connect(&socket, &SocketAddrUnix::new(path)?)?;
+    socket::connect(socket.as_raw_fd(), &UnixAddr::new(path)?)?;
     Ok(socket)
 }
 

@@ -16,8 +16,8 @@ use std::process::ExitCode;
 
 use clap::{CommandFactory, Parser};
 
-use crate::daemon;
-use crate::stats::Journal;
+use crate::logging::Journal;
+use crate::{admin, daemon};
 use args::{Artefact, Cli, Command};
 
 const NAME: &str = env!("CARGO_PKG_NAME");
@@ -54,7 +54,7 @@ fn execute(cli: Cli, args: &[OsString]) -> Result<ExitCode, Box<dyn Error>> {
         }
         None => daemon::serve(&cli.serve.into_config()?)?,
         Some(Command::Stats(args)) => stats::show(&args)?,
-        Some(Command::Set(args)) => daemon::set_limits(&args.socket_path, args.rates.changes())?,
+        Some(Command::Set(args)) => admin::set_limits(&args.socket_path, args.rates.changes())?,
         Some(Command::Check(args)) => return Ok(check::show(&args)?),
         Some(Command::Generate { artefact }) => generate(artefact)?,
     }

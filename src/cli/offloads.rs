@@ -1,6 +1,6 @@
 //! The value of `--offloads`. The names are those of QEMU's options.
 
-use crate::tap::Offloads;
+use crate::packet::Offloads;
 use crate::vhost::OffloadSet;
 
 const TSO: Offloads = Offloads::TSO4.union(Offloads::TSO6);

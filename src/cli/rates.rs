@@ -5,8 +5,7 @@ use std::time::Duration;
 use clap::Args;
 
 use super::values;
-use crate::daemon::{LimitChanges, RateSetting};
-use crate::flow::{Rate, Unit};
+use crate::rate_limit::{LimitChanges, Rate, RateSetting, Unit};
 
 /// Enough to make up for a worker that wakes late.
 const BURST: Duration = Duration::from_millis(10);

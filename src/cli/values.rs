@@ -8,7 +8,7 @@ use nix::sched::CpuSet;
 use nix::unistd::{Gid, Group};
 
 use crate::rx_policy::LimitMode;
-use crate::tap::MAX_BATCH;
+use crate::tap_io::MAX_BATCH;
 
 const MAX_BUSY_POLL: Duration = Duration::from_secs(1);
 

@@ -2,14 +2,15 @@
 
 use std::num::NonZeroU8;
 use std::os::fd::RawFd;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::time::Duration;
 
 use nix::unistd::Gid;
 
-use super::LimitChanges;
+use crate::rate_limit::LimitChanges;
 use crate::rx_policy::LimitMode;
-use crate::tap::{Engine, Queueing, Source};
+use crate::tap::{Queueing, Source};
+use crate::tap_io::Engine;
 use crate::vhost::OffloadSet;
 
 /// Where front ends come from.
@@ -53,20 +54,4 @@ impl Config {
         let queues = if let Source::Inherited(fds) = &self.tap { &fds[..] } else { &[] };
         socket.into_iter().chain(queues.iter().copied())
     }
-}
-
-fn beside(socket: &Path, suffix: &str) -> PathBuf {
-    let mut path = socket.as_os_str().to_owned();
-    path.push(suffix);
-    path.into()
-}
-
-/// The statistics socket beside a vhost-user socket.
-pub fn stats_path(socket: &Path) -> PathBuf {
-    beside(socket, ".stats")
-}
-
-/// The one through which the backend is changed or replaced.
-pub fn admin_path(socket: &Path) -> PathBuf {
-    beside(socket, ".admin")
 }

@@ -14,10 +14,10 @@ use nix::unistd::Uid;
 
 use super::Error;
 use super::socket::{FrontEnds, Listener, Sockets};
+use crate::rate_limit::Limits;
 use crate::rx_policy::Rules;
 use crate::stats::{Modes, Report};
 use crate::vhost::{Connection, Device, Progress};
-use crate::worker::Limits;
 
 /// The time between looks at something that cannot be waited for.
 const RETRY_MS: u8 = 50;
@@ -92,29 +92,34 @@ impl Control {
         }
     }
 
-    pub fn run(mut self) -> Result<(), Error> {
+    /// Returns a connection on the `.admin` socket, or nothing once the backend should end.
+    pub fn run_until_request(&mut self) -> Result<Option<UnixStream>, Error> {
         self.follow_link();
         loop {
             if self.connection.is_none() {
                 self.connect();
             }
             if !self.serve_front_end()? {
-                return Ok(());
+                return Ok(None);
             }
             if let Some(connection) = &mut self.connection {
                 connection.serve_command(&mut self.device)?;
             }
             for source in self.wait()? {
                 match source {
-                    Source::Signal => return self.stop(),
+                    Source::Signal => return self.stop().map(|()| None),
                     Source::Workers => {
                         self.news.read().map_err(io::Error::from)?;
                         self.device.follow_workers()?;
                     }
                     Source::Link => self.follow_link(),
                     Source::Stats => self.send_stats()?,
-                    Source::Admin if self.serve_admin()? => return Ok(()),
-                    Source::Admin | Source::FrontEnd => {}
+                    Source::Admin => {
+                        if let request @ Some(_) = self.accept(|sockets| &sockets.admin) {
+                            return Ok(request);
+                        }
+                    }
+                    Source::FrontEnd => {}
                 }
             }
         }
@@ -231,7 +236,7 @@ impl Control {
     }
 
     /// A listener that fails stays readable, so the next wait leaves the listeners out.
-    pub fn accept(&mut self, listener: fn(&Sockets) -> &Option<Listener>) -> Option<UnixStream> {
+    fn accept(&mut self, listener: fn(&Sockets) -> &Option<Listener>) -> Option<UnixStream> {
         let accepted = listener(&self.sockets).as_ref()?.accept();
         self.listeners_blocked |= accepted.is_err();
         accepted.ok()?

@@ -4,7 +4,7 @@ use std::io;
 use std::os::fd::RawFd;
 use std::path::PathBuf;
 
-use crate::{tap, vhost, worker};
+use crate::{admin, tap, vhost, worker};
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
@@ -30,18 +30,6 @@ pub enum Error {
     NoOffload(String),
     #[error("cannot enter the sandbox: {0}; --sandbox off runs without it")]
     Sandbox(Box<dyn std::error::Error + Send + Sync>),
-    #[error("no backend runs on {path}: {source}")]
-    NoBackend { path: PathBuf, source: io::Error },
-    #[error(
-        "the backend on {0} is too old to be changed or replaced while it runs; restart it instead"
-    )]
-    TooOld(PathBuf),
-    #[error("only its own user and root may change or replace the backend on {0}")]
-    NotAdmin(PathBuf),
-    #[error("the running backend refuses: {0}")]
-    Refused(String),
-    #[error("the talk with the running backend failed, and has changed nothing: {0}")]
-    Admin(io::Error),
     #[error(
         "the running backend has {tap} with {pairs} queue pair(s); pass the same --tap and --queue-pairs"
     )]
@@ -50,6 +38,8 @@ pub enum Error {
     Interrupted,
     #[error("the front end broke the protocol")]
     FrontEnd,
+    #[error(transparent)]
+    Admin(#[from] admin::Error),
     #[error(transparent)]
     Tap(#[from] tap::Error),
     #[error(transparent)]

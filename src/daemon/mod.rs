@@ -1,17 +1,36 @@
-//! The running backend: set up, enter the sandbox, and serve one front end after another.
+//! x
 
-mod admin;
 mod config;
 mod control;
 mod error;
-mod hand_over;
-mod manager;
+mod requests;
 mod sandbox;
+mod service_manager;
 mod setup;
 mod socket;
+mod take_over;
 
-pub use admin::{LimitChanges, RateSetting, set_limits};
-use config::admin_path;
-pub use config::{Config, Endpoint, stats_path};
+pub use config::{Config, Endpoint};
 pub use error::Error;
-pub use setup::serve;
+
+use crate::sys::Inherited;
+
+/// Runs the backend until it is told to stop, or is replaced.
+pub fn serve(config: &Config) -> Result<(), Error> {
+    let inherited = Inherited::claim(config.descriptors());
+    let signals = setup::take_signals()?;
+    setup::raise_descriptor_limit();
+    let mut control = match &config.endpoint {
+        Endpoint::Listen(path) | Endpoint::Connect(path) if config.take_over => {
+            take_over::take_over(config, path, signals)?
+        }
+        _ => setup::start(config, inherited, signals)?,
+    };
+    log::info!("ready");
+    while let Some(socket) = control.run_until_request()? {
+        if requests::serve(&mut control, &socket)?.is_break() {
+            break;
+        }
+    }
+    Ok(())
+}

@@ -9,7 +9,8 @@ use seccompiler::{
 };
 
 use crate::sys::request_number;
-use crate::tap::{RUNTIME_REQUESTS, UNREGISTER_FILES};
+use crate::tap::RUNTIME_REQUESTS;
+use crate::tap_io::UNREGISTER_FILES;
 
 type Result<T> = std::result::Result<T, Box<dyn std::error::Error + Send + Sync>>;
 

@@ -1,7 +1,6 @@
 //! Everything that needs privileges, in order, and then their surrender.
 
-use std::io::{self, Write};
-use std::path::Path;
+use std::io;
 use std::sync::Arc;
 
 use nix::sys::eventfd::{EfdFlags, EventFd};
@@ -9,44 +8,35 @@ use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use nix::sys::signal::{SigSet, Signal};
 use nix::sys::signalfd::{SfdFlags, SignalFd};
 
-use super::admin::{self, Answer, Request, Setup, VERSION};
 use super::control::{Control, modes_under};
 use super::socket::{FrontEnds, Sockets};
-use super::{Config, Endpoint, Error, LimitChanges, sandbox};
-use crate::inherited::Inherited;
+use super::{Config, Error, sandbox};
+use crate::diagnosis::{self, Severity};
+use crate::logging::Journal;
 use crate::offload::Coalescing;
-use crate::parcel;
+use crate::packet::Offloads;
+use crate::rate_limit::{LimitChanges, Limits};
 use crate::rx_policy::{Backlog, LimitMode, Rules};
-use crate::stats::{Journal, Modes};
-use crate::tap::diagnosis::{self, Severity};
-use crate::tap::{Backpressure, Engine, Offloads, Source, Tap};
-use crate::vhost::{Card, Connection, Device, OffloadSet};
-use crate::worker::{self, Limits, Settings, Worker};
-
-/// Runs the backend until it is told to stop, or is replaced.
-pub fn serve(config: &Config) -> Result<(), Error> {
-    let inherited = Inherited::claim(config.descriptors());
-    let signals = take_signals()?;
-    raise_descriptor_limit();
-    let control = match &config.endpoint {
-        Endpoint::Listen(path) | Endpoint::Connect(path) if config.take_over => {
-            take_over(config, path, signals)?
-        }
-        _ => start(config, inherited, signals)?,
-    };
-    log::info!("ready");
-    control.run()
-}
+use crate::stats::Modes;
+use crate::sys::Inherited;
+use crate::tap::{Backpressure, Source, Tap};
+use crate::tap_io::Engine;
+use crate::vhost::{Card, Device, OffloadSet};
+use crate::worker::{self, Settings, Worker};
 
 /// All that can fail is tried before the TAP's link and qdisc are changed.
-fn start(config: &Config, mut inherited: Inherited, signals: SignalFd) -> Result<Control, Error> {
+pub fn start(
+    config: &Config,
+    mut inherited: Inherited,
+    signals: SignalFd,
+) -> Result<Control, Error> {
     let sockets = Sockets::open(config, &mut inherited)?;
     let mut tap = Tap::open(&config.tap, config.backpressure, &mut inherited)?;
     worker::check_cpus(tap.queues().len(), &config.cpus)?;
     tap.rehearse(&config.queueing)?;
     let engine = engine(config, &tap)?;
     tap.prepare()?;
-    let (settings, card) = (settings(config, &tap, engine), card(config, &tap)?);
+    let (settings, card) = resolve(config, &tap, engine)?;
     let (short_ring, bring_up) =
         (settings.rules.backlog == Backlog::Qdisc, matches!(config.tap, Source::Named { .. }));
     tap.configure(&config.queueing, short_ring, bring_up)?;
@@ -58,39 +48,12 @@ fn start(config: &Config, mut inherited: Inherited, signals: SignalFd) -> Result
     Ok(control)
 }
 
-fn take_over(config: &Config, path: &Path, signals: SignalFd) -> Result<Control, Error> {
-    let (socket, owner) =
-        admin::ask(path, config.stats_socket.as_deref(), &Request::TakeOver { version: VERSION })?;
-    let (answer, mut files) =
-        parcel::receive_with::<Answer<Setup>>(&socket).map_err(Error::Admin)?;
-    let setup = answer.map_err(Error::Refused)?;
-    let sockets =
-        Sockets::restore(&setup.sockets, &mut files, path, owner).map_err(Error::Admin)?;
-    let tap = Tap::restore(&setup.device.tap, &mut files, config.backpressure)?;
-    let pairs = tap.queues().len();
-    if !matches!(&config.tap, Source::Named { name, queues } if name == tap.name() && usize::from(*queues) == pairs)
-    {
-        return Err(Error::OtherDevice { tap: tap.name().into(), pairs });
-    }
-    let (settings, card) = (settings(config, &tap, engine(config, &tap)?), card(config, &tap)?);
-
-    let mut control = assemble(config, sockets, tap, card, &settings, signals, Some(setup.limits))?;
-    let restore = |saved| Connection::restore(saved, &mut files, control.device.new_session());
-    control.connection =
-        setup.connection.as_ref().map(restore).transpose().map_err(Error::Admin)?;
-    close_sandbox(config, &control)?;
-    control.take_over(&socket, setup)?;
-    // There need not be anyone who reads it.
-    let _ = writeln!(io::stdout(), "{}", std::process::id());
-    Ok(control)
-}
-
 fn dials(sockets: &Sockets) -> bool {
     matches!(sockets.front_ends, FrontEnds::Dialling(_))
 }
 
 /// Starts all threads. Capabilities belong to threads, so it gives those up first.
-fn assemble(
+pub fn assemble(
     config: &Config,
     sockets: Sockets,
     tap: Tap,
@@ -122,7 +85,7 @@ fn assemble(
     ))
 }
 
-fn close_sandbox(config: &Config, control: &Control) -> Result<(), Error> {
+pub fn close_sandbox(config: &Config, control: &Control) -> Result<(), Error> {
     if config.sandbox {
         sandbox::restrict_system_calls(dials(&control.sockets)).map_err(Error::Sandbox)?;
     }
@@ -130,21 +93,21 @@ fn close_sandbox(config: &Config, control: &Control) -> Result<(), Error> {
 }
 
 /// Signals then arrive as data, also if they come during set-up.
-fn take_signals() -> io::Result<SignalFd> {
+pub fn take_signals() -> io::Result<SignalFd> {
     let signals = SigSet::from_iter([Signal::SIGTERM, Signal::SIGINT, Signal::SIGHUP]);
     signals.thread_block()?;
     Ok(SignalFd::with_flags(&signals, SfdFlags::SFD_CLOEXEC)?)
 }
 
 /// A pair takes about fifteen descriptors and a memory region one, so the usual 1024 can be too few.
-fn raise_descriptor_limit() {
+pub fn raise_descriptor_limit() {
     if let Ok((_, hard)) = getrlimit(Resource::RLIMIT_NOFILE) {
         // If this fails, running out of descriptors is reported when it happens.
         let _ = setrlimit(Resource::RLIMIT_NOFILE, hard, hard);
     }
 }
 
-fn engine(config: &Config, tap: &Tap) -> Result<Engine, Error> {
+pub fn engine(config: &Config, tap: &Tap) -> Result<Engine, Error> {
     Ok(match config.engine {
         Some(Engine::Plain) => Engine::Plain,
         wanted => match Engine::probe_uring(tap.queues().first()) {
@@ -159,6 +122,10 @@ fn engine(config: &Config, tap: &Tap) -> Result<Engine, Error> {
 }
 
 /// Resolves each other `auto`.
+pub fn resolve(config: &Config, tap: &Tap, engine: Engine) -> Result<(Settings, Card), Error> {
+    Ok((settings(config, tap, engine), card(config, tap)?))
+}
+
 fn settings(config: &Config, tap: &Tap, engine: Engine) -> Settings {
     let backlog = match (config.fair_queue, tap.backpressure()) {
         (Some(true), _) => Backlog::FairQueue,
@@ -217,7 +184,7 @@ fn log_start(tap: &Tap, modes: &Modes) -> io::Result<()> {
     let state = if *backpressure { "on" } else { "off" };
     log::info!("{name}: backpressure is {state}: {}", tap.backpressure());
     log::info!("{name}: {pairs} queue pair(s), io {io}, rx-limit {rx_limit}, aqm {aqm}");
-    for finding in tap.diagnose()? {
+    for finding in diagnosis::of_open_device(tap)? {
         match finding.severity {
             Severity::Problem => log::warn!("{finding}"),
             Severity::Advice => log::info!("{finding}"),

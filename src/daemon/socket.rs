@@ -13,14 +13,13 @@ use nix::errno::Errno;
 use nix::sys::socket::{self, AddressFamily, SockFlag, SockType, UnixAddr, getsockopt, sockopt};
 use nix::sys::stat::{Mode, umask};
 use nix::unistd::{Gid, Uid};
-
-use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
 
-use super::manager::Manager;
-use super::{Config, Endpoint, Error, admin_path, stats_path};
-use crate::inherited::Inherited;
-use crate::parcel::{FileRef, Files};
+use super::service_manager::Manager;
+use super::{Config, Endpoint, Error};
+use crate::admin::{Files, admin_path, stats_path};
+use crate::sys::Inherited;
+use crate::take_over::{SavedListener, SavedSockets};
 
 /// A listening socket. If it made its file, it removes it again.
 pub struct Listener {
@@ -204,22 +203,6 @@ fn bytes_of(path: &Path) -> ByteBuf {
 
 fn path_of(bytes: &[u8]) -> PathBuf {
     OsStr::from_bytes(bytes).into()
-}
-
-#[derive(Debug, Serialize, Deserialize)]
-struct SavedListener {
-    socket: FileRef,
-    file: Option<(ByteBuf, u64)>,
-}
-
-/// What a successor needs. It is a stored format.
-#[derive(Debug, Serialize, Deserialize)]
-pub struct SavedSockets {
-    /// Without it, the backend connects to its socket's path.
-    front_ends: Option<SavedListener>,
-    stats: Option<SavedListener>,
-    admin: Option<SavedListener>,
-    manager: Option<FileRef>,
 }
 
 /// All that the backend listens on or connects to.

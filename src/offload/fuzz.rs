@@ -3,10 +3,10 @@
 use arbitrary::Unstructured;
 use etherparse::{PacketBuilder, SlicedPacket, TransportSlice, VlanId};
 
-use super::layout::Layout;
 use super::{Coalescing, Frames, Merger, Role, Span, Splitter};
 use crate::fuzzing::next;
-use crate::tap::{HEADER_LEN, Header, MAX_BATCH, Offloads};
+use crate::packet::{HEADER_LEN, Header, Layout, Offloads};
+use crate::tap_io::MAX_BATCH;
 
 impl Frames for Vec<Vec<u8>> {
     fn lens(&self) -> impl Iterator<Item = Option<usize>> {

@@ -8,10 +8,9 @@
 
 use std::ops::Range;
 
-use super::Coalescing;
-use super::checksum::Sum;
-use super::layout::{Layout, Marks, TcpFlags, Transport};
-use crate::tap::{HEADER_LEN, Header, MAX_BATCH, Segmentation};
+use super::coalescing::Coalescing;
+use crate::packet::{HEADER_LEN, Header, Layout, Marks, Segmentation, Sum, TcpFlags, Transport};
+use crate::tap_io::MAX_BATCH;
 
 /// Room for the guest's header, Ethernet with two tags, IPv6, and TCP with all options.
 const HEAD: usize = HEADER_LEN + 22 + 40 + 60;

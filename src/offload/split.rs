@@ -4,9 +4,7 @@
 //! A frame is cut where it lies, one segment at a time. The headers of each are written over the
 //! end of the one before, which has been delivered by then.
 
-use super::checksum::Sum;
-use super::layout::{Layout, Marks, TcpFlags};
-use crate::tap::{HEADER_LEN, Header, MAX_FRAME, Offloads};
+use crate::packet::{HEADER_LEN, Header, Layout, MAX_FRAME, Marks, Offloads, Sum, TcpFlags};
 
 /// It bounds the work that one frame can cause. Linux's least MSS gives some 1,800 segments.
 const MAX_SEGMENTS: usize = 2048;

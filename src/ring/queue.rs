@@ -14,7 +14,8 @@ use vm_memory::{VolatileMemory, VolatileSlice};
 use super::DirtyLog;
 use super::chain::{Access, Chain, Defect, Piece, Walker};
 use super::notify::{Signals, Words};
-use crate::stats::{QueueStats, Throttle};
+use crate::logging::Throttle;
+use crate::stats::QueueStats;
 
 /// No further chain is taken while this many pieces are held.
 const MAX_HELD_PIECES: usize = 8192;

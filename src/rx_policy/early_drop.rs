@@ -9,7 +9,8 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use super::HOLD_DOWN;
-use crate::flow::{FlowLoad, FlowLoads, Sampling, Signature};
+use crate::aqm::{FlowLoad, FlowLoads};
+use crate::packet::{Sampling, Signature};
 
 /// The time between two reviews. Each may replace the kernel's filter.
 const PERIOD: Duration = Duration::from_millis(20);

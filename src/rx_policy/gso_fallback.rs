@@ -8,7 +8,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use super::{DrainRate, Gso, HOLD_DOWN};
-use crate::flow::{Rate, Unit};
+use crate::rate_limit::{Rate, Unit};
 use crate::stats::StopReason;
 
 /// Below this many bits a second, a frame of 64 KiB delays all others by over a millisecond.

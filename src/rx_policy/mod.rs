@@ -31,7 +31,7 @@ use self::{batch_size::BatchSize, dql::Dql, drain_rate::DrainRate, early_drop::F
 pub use self::{early_drop::Flood, in_flight::InFlight, types::*};
 use self::{gso_fallback::GsoFallback, oversize::Oversize, poll_timer::PollTimer};
 use self::{watchdog::Held, watchdog::Watchdog};
-use crate::flow::Quota;
+use crate::rate_limit::Quota;
 use crate::stats::{DropReason, StopReason};
 
 /// How long new frames may gather in the TAP. A ring of 1,000 holds 2 million a second for so long.

@@ -6,7 +6,9 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use super::Flood;
-use crate::flow::{FlowLoads, Quota, Rate, Signature};
+use crate::aqm::FlowLoads;
+use crate::packet::Signature;
+use crate::rate_limit::{Quota, Rate};
 use crate::stats::{DropReason, StopReason};
 
 /// The options that concern the policy.

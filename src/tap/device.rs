@@ -9,16 +9,16 @@ use std::sync::Arc;
 
 use libc::sock_filter;
 use netlink_packet_route::tc::TcHandle;
-use serde::{Deserialize, Serialize};
 
-use super::diagnosis::{self, Finding};
 use super::monitor::{LinkState, Monitor};
-use super::netlink::{Kind, Link, Netlink, Qdisc};
 use super::open::{self, Backpressure, Opened, Source};
-use super::{EarlyDrop, Error, HEADER_LEN, Offloads, Queueing, filter, ioctl};
-use crate::inherited::Inherited;
-use crate::parcel::{FileRef, Files};
+use super::{EarlyDrop, Error, Queueing, filter, ioctl};
+use crate::admin::Files;
+use crate::netlink::{Kind, Link, Netlink, Qdisc};
+use crate::packet::{HEADER_LEN, Offloads};
 use crate::stats::{DeviceStats, LinkStats, TapStats};
+use crate::sys::Inherited;
+use crate::take_over::{DropsAtStart, EarlyDrops, SavedTap};
 
 /// The most flows that the kernel thins. Each costs every frame a few comparisons.
 const MAX_FLOODS: usize = 16;
@@ -38,40 +38,14 @@ pub struct Tap {
     attached: Vec<usize>,
     /// What the kernel discards, by pair.
     early_drop: BTreeMap<usize, EarlyDrop>,
-    shed: Shed,
-    earlier_drops: EarlierDrops,
+    early_drops: EarlyDrops,
+    earlier_drops: DropsAtStart,
 }
 
-/// The device's counts when the backend started, or the first of its predecessors.
-#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
-struct EarlierDrops {
-    tx: u64,
-    rx: u64,
-}
-
-/// The frames that the filter has discarded.
-#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
-struct Shed {
-    in_past_spells: u64,
-    /// During a spell, the device's drop count when that began, if it could be learnt.
-    drops_before: Option<u64>,
-}
-
-impl Shed {
-    fn total(self, drops: Option<u64>) -> u64 {
-        let spell = drops.zip(self.drops_before).map(|(now, before)| now.saturating_sub(before));
-        self.in_past_spells.saturating_add(spell.unwrap_or(0))
-    }
-}
-
-/// What a successor needs. It is a stored format.
-#[derive(Debug, Serialize, Deserialize)]
-pub struct SavedTap {
-    queues: Vec<FileRef>,
-    attached: Vec<usize>,
-    supported: u32,
-    shed: Shed,
-    earlier_drops: EarlierDrops,
+/// All early drops, given the device's count of `drops` now.
+fn total(early: EarlyDrops, drops: Option<u64>) -> u64 {
+    let present = drops.zip(early.drops_before).map(|(now, before)| now.saturating_sub(before));
+    early.past.saturating_add(present.unwrap_or(0))
 }
 
 impl Tap {
@@ -92,7 +66,7 @@ impl Tap {
             netlink,
             monitor,
             link_state: LinkState::from(&link),
-            earlier_drops: EarlierDrops { tx: link.stats.tx_dropped, rx: link.stats.rx_dropped },
+            earlier_drops: DropsAtStart { tx: link.stats.tx_dropped, rx: link.stats.rx_dropped },
             link,
             created,
             backpressure,
@@ -100,7 +74,7 @@ impl Tap {
             attached: (0..queues.len()).collect(),
             queues: queues.into_iter().map(Arc::new).collect(),
             early_drop: BTreeMap::new(),
-            shed: Shed::default(),
+            early_drops: EarlyDrops::default(),
         })
     }
 
@@ -109,7 +83,7 @@ impl Tap {
             queues: self.queues.iter().map(|queue| files.put(queue)).collect::<Result<_, _>>()?,
             attached: self.attached.clone(),
             supported: self.supported.bits(),
-            shed: self.shed,
+            early_drops: self.early_drops,
             earlier_drops: self.earlier_drops,
         })
     }
@@ -120,7 +94,7 @@ impl Tap {
         files: &mut Files,
         backpressure: Option<bool>,
     ) -> Result<Self, Error> {
-        let SavedTap { queues, attached, supported, shed, earlier_drops } = saved;
+        let SavedTap { queues, attached, supported, early_drops, earlier_drops } = saved;
         let valid = !attached.is_empty() && attached.iter().all(|pair| *pair < queues.len());
         let queues = queues.iter().map(|queue| files.take(*queue)).collect::<io::Result<_>>();
         let queues = queues
@@ -131,7 +105,7 @@ impl Tap {
         Ok(Self {
             attached: attached.clone(),
             supported,
-            shed: *shed,
+            early_drops: *early_drops,
             earlier_drops: *earlier_drops,
             ..tap
         })
@@ -140,7 +114,7 @@ impl Tap {
     /// Removes the filter that the other backend has left.
     pub fn take_charge(&mut self) -> io::Result<()> {
         self.set_filter(&[])?;
-        self.end_spell()
+        self.stop_counting_early_drops()
     }
 
     /// Fails if `configure` would, for all that can be known beforehand.
@@ -234,9 +208,8 @@ impl Tap {
         self.link_state
     }
 
-    pub fn diagnose(&self) -> io::Result<Vec<Finding>> {
-        let link = self.netlink.link(self.link.index)?;
-        diagnosis::of_open_device(&self.netlink, link, self.queues.len(), self.backpressure)
+    pub fn index(&self) -> u32 {
+        self.link.index
     }
 
     /// Sends one frame of the backend's own.
@@ -309,15 +282,16 @@ impl Tap {
             return Ok(());
         }
         if self.early_drop.is_empty() {
-            self.shed.drops_before = self.drops()?;
+            self.early_drops.drops_before = self.drops()?;
         }
         self.early_drop = pairs;
         self.install_filter()?;
-        if self.early_drop.is_empty() { self.end_spell() } else { Ok(()) }
+        if self.early_drop.is_empty() { self.stop_counting_early_drops() } else { Ok(()) }
     }
 
-    fn end_spell(&mut self) -> io::Result<()> {
-        self.shed = Shed { in_past_spells: self.shed.total(self.drops()?), drops_before: None };
+    fn stop_counting_early_drops(&mut self) -> io::Result<()> {
+        self.early_drops =
+            EarlyDrops { past: total(self.early_drops, self.drops()?), drops_before: None };
         Ok(())
     }
 
@@ -348,7 +322,7 @@ impl Tap {
             tx_dropped: stats.tx_dropped,
             rx_packets: stats.rx_packets,
             rx_dropped: stats.rx_dropped,
-            shed: self.shed.total(Some(stats.tx_dropped)),
+            shed: total(self.early_drops, Some(stats.tx_dropped)),
             tx_dropped_earlier: self.earlier_drops.tx,
             rx_dropped_earlier: self.earlier_drops.rx,
             qdisc: Qdisc::total(&self.netlink.qdiscs(link.index)?),

@@ -10,7 +10,7 @@ use libc::{
 use libc::{BPF_JEQ, BPF_JGE, BPF_JGT, BPF_JMP, BPF_LD, BPF_LDX, BPF_RET, BPF_ST, BPF_X};
 use libc::{BPF_MISC, c_int, sock_filter};
 
-use crate::flow::{Check, Sampling};
+use crate::packet::{Check, Sampling};
 
 /// The offset of an Ethernet header's type, or of its first VLAN tag.
 const TYPE: u32 = 12;

@@ -8,7 +8,7 @@ use libc::{Ioctl, c_int};
 use vmm_sys_util::ioctl::{ioctl_with_mut_ref, ioctl_with_ref, ioctl_with_val};
 use vmm_sys_util::syscall::SyscallReturnCode;
 
-use super::Offloads;
+use crate::packet::Offloads;
 use crate::sys::request_number;
 
 /// The requests that are still made once the backend serves.

@@ -6,7 +6,7 @@ use std::os::fd::{AsFd, BorrowedFd};
 use netlink_sys::Socket;
 use netlink_sys::protocols::NETLINK_ROUTE;
 
-use super::netlink::{Kind, Link};
+use crate::netlink::{Kind, Link};
 
 /// Where a link's index is in a message: after the netlink header, the family and the type.
 const INDEX: std::ops::Range<usize> = 20..24;

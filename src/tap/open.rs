@@ -9,9 +9,9 @@ use std::time::{Duration, Instant};
 use super::Error;
 use super::holders::Holders;
 use super::ioctl::{self, Flags};
-use super::netlink::{Kind, Link, Netlink};
-use crate::inherited::Inherited;
+use crate::netlink::{Kind, Link, Netlink};
 use crate::sys;
+use crate::sys::Inherited;
 
 /// How long the queues of a process that has ended may stay open.
 const LINGER: Duration = Duration::from_secs(2);
@@ -47,7 +47,7 @@ pub(super) struct Opened {
     pub backpressure: Backpressure,
 }
 
-pub(super) fn clone_device() -> io::Result<File> {
+pub fn clone_device() -> io::Result<File> {
     OpenOptions::new().read(true).write(true).custom_flags(libc::O_NONBLOCK).open("/dev/net/tun")
 }
 

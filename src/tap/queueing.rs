@@ -4,8 +4,8 @@ use netlink_packet_route::tc::TcHandle;
 
 use super::Error;
 use super::ioctl::{self, Flags};
-use super::netlink::{Link, Netlink, Qdisc};
 use super::open::clone_device;
+use crate::netlink::{Link, Netlink, Qdisc};
 
 /// The ring of a TAP that is created with backpressure: one batch. See `docs/queues.md`.
 pub const SHORT_RING: u32 = 64;

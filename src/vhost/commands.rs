@@ -9,24 +9,24 @@ use super::features::Features;
 
 /// The default is that of a new driver.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Choices {
+pub struct DriverSettings {
     /// The pairs that may get frames.
     pub pairs: usize,
     /// The receive offloads that it has accepted, and then turned off.
     pub suspended: Features,
 }
 
-impl Default for Choices {
+impl Default for DriverSettings {
     fn default() -> Self {
         Self { pairs: 1, suspended: Features::empty() }
     }
 }
 
-impl Choices {
-    /// The choices after `command`, or `None` if a driver with `features` may not give it.
+impl DriverSettings {
+    /// The driver_settings after `command`, or `None` if a driver with `features` may not give it.
     pub fn after(self, command: &[u8], features: Features, max_pairs: usize) -> Option<Self> {
         let ([class, number], data) = command.split_first_chunk()?;
-        let (needed, choices) = match ((*class).into(), (*number).into()) {
+        let (needed, driver_settings) = match ((*class).into(), (*number).into()) {
             (VIRTIO_NET_CTRL_MQ, VIRTIO_NET_CTRL_MQ_VQ_PAIRS_SET) => {
                 let pairs = u16::from_le_bytes(data.try_into().ok()?).into();
                 (Features::MQ, (1..=max_pairs).contains(&pairs).then_some(Self { pairs, ..self })?)
@@ -42,6 +42,6 @@ impl Choices {
             }
             _ => return None,
         };
-        features.contains(needed).then_some(choices)
+        features.contains(needed).then_some(driver_settings)
     }
 }

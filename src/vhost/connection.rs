@@ -14,7 +14,6 @@ use std::time::{Duration, Instant};
 
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sys::socket::{setsockopt, sockopt};
-use serde::{Deserialize, Serialize};
 use vhost::vhost_user::message::FrontendReq;
 use vhost::vhost_user::{
     BackendReqHandler, Error as VhostError, VhostUserBackendReqHandlerMut,
@@ -25,13 +24,13 @@ use super::descriptors::{notifier, notify};
 use super::error::{Fatal, Violation};
 use super::message::{Message, Peeked, Scope, VERSION};
 use super::rings::Part;
-use super::saved::SavedSession;
 use super::session::Session;
 use super::{announce, memory};
-use crate::parcel::{FileRef, Files};
+use crate::admin::Files;
 use crate::ring::CommandRing;
 use crate::stats::FrontEnd;
 use crate::sys;
+use crate::take_over::SavedConnection;
 use crate::tap::LinkState;
 use crate::worker::RingId;
 
@@ -70,13 +69,6 @@ pub trait DeviceControl {
     fn warn(&self, message: Arguments<'_>);
 }
 
-/// What a successor needs. It is a stored format.
-#[derive(Debug, Serialize, Deserialize)]
-pub struct SavedConnection {
-    socket: FileRef,
-    session: SavedSession,
-}
-
 pub struct Connection {
     socket: UnixStream,
     decoder: BackendReqHandler<Mutex<Session>>,
@@ -86,7 +78,7 @@ pub struct Connection {
     settling_until: Option<Instant>,
     /// When to look at the rings as the front end has left them, unless it changes them before.
     review_at: Option<Instant>,
-    /// The control ring on which the driver has made its choices.
+    /// The control ring on which the driver has made its driver_settings.
     control_ring: Option<RingId>,
 }
 
@@ -177,13 +169,13 @@ impl Connection {
 
         // A ring that is started again with answers in it has only been suspended.
         let new_driver = self.control_ring.replace(plan.id) != Some(plan.id) && ring.is_new();
-        let before = session.choices.filter(|_| !new_driver).unwrap_or_default();
+        let before = session.driver_settings.filter(|_| !new_driver).unwrap_or_default();
         let command = ring.next();
         let bytes = command.iter().flatten().next().map(|command| &command.bytes);
         let after =
             bytes.and_then(|bytes| before.after(bytes, session.accepted(), session.pairs()));
-        let choices = after.or(Some(before));
-        if std::mem::replace(&mut session.choices, choices) != choices {
+        let driver_settings = after.or(Some(before));
+        if std::mem::replace(&mut session.driver_settings, driver_settings) != driver_settings {
             device.pause(Scope::Everybody)?;
             device.follow(&session)?;
         }

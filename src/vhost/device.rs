@@ -4,33 +4,28 @@ use std::fmt::Arguments;
 use std::io;
 use std::os::fd::BorrowedFd;
 
-use serde::{Deserialize, Serialize};
-
 use super::connection::DeviceControl;
 use super::error::Fatal;
 use super::features::Card;
 use super::health::{Change, HealthLog};
 use super::message::Scope;
 use super::session::{QueueUse, Session};
+use crate::admin::Files;
+use crate::logging::{Journal, Throttle};
 use crate::offload::Coalescing;
-use crate::parcel::Files;
+use crate::packet::Offloads;
+use crate::rate_limit::Limits;
 use crate::rx_policy::{Gso, Health};
-use crate::stats::{ControlStats, DropReason, Journal, PairStats, TapStats, Throttle};
-use crate::tap::{EarlyDrop, LinkState, Offloads, SavedTap, Tap};
-use crate::worker::{self, Limits, Plan, Snapshot, Status, Worker};
+use crate::stats::{ControlStats, DropReason, PairStats, TapStats};
+use crate::take_over::{SavedDevice, Snapshot};
+use crate::tap::{EarlyDrop, LinkState, Tap};
+use crate::worker::{self, Plan, Status, Worker};
 
 /// A qdisc refills the TAP's ring in a softirq, so a round of draining may yield only one ring's
 /// worth. This many pass 16,384 frames through a ring of 4.
 const DRAIN_ROUNDS: usize = 4096;
 /// The softirq may lag. A backlog that does not shrink for this many rounds is shaped or still fed.
 const FRUITLESS_ROUNDS: usize = 20;
-
-/// What a successor needs, besides the workers' snapshots. It is a stored format.
-#[derive(Debug, Serialize, Deserialize)]
-pub struct SavedDevice {
-    pub tap: SavedTap,
-    stats: ControlStats,
-}
 
 pub struct Device {
     tap: Tap,

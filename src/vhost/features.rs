@@ -5,7 +5,7 @@ use virtio_bindings::virtio_config::{VIRTIO_F_ANY_LAYOUT, VIRTIO_F_IN_ORDER, VIR
 use virtio_bindings::virtio_net::*;
 use virtio_bindings::virtio_ring::{VIRTIO_RING_F_EVENT_IDX, VIRTIO_RING_F_INDIRECT_DESC};
 
-use crate::tap::{HEADER_LEN, Offloads};
+use crate::packet::{HEADER_LEN, Offloads};
 use crate::worker::Format;
 
 pub const PROTOCOL: Protocol = Protocol::MQ

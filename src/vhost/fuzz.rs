@@ -16,7 +16,8 @@ use super::message::Scope;
 use super::session::Session;
 use super::{Card, Connection, Fatal, OffloadSet, Progress};
 use crate::fuzzing::{Number, next};
-use crate::tap::{LinkState, Offloads};
+use crate::packet::Offloads;
+use crate::tap::LinkState;
 
 const MEMORY: u64 = 1 << 16;
 

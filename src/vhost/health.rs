@@ -1,7 +1,7 @@
 //! What the log says as a guest falls behind and recovers.
 
+use crate::logging::Throttle;
 use crate::rx_policy::Health;
-use crate::stats::Throttle;
 
 /// One pair's health, as far as it has been logged.
 #[derive(Clone, Copy, Debug, Default)]

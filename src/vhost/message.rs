@@ -7,7 +7,6 @@ use std::fs::File;
 use std::io::{self, ErrorKind, Read, Write};
 use std::os::unix::net::UnixStream;
 
-use rustix::net::RecvFlags;
 use vhost::vhost_user::message::{FrontendReq, MAX_MSG_SIZE, VhostUserHeaderFlag};
 
 use super::rings::FIRST_PAIR;
@@ -15,7 +14,6 @@ use crate::sys::{self, Received};
 
 const HEADER: usize = 12;
 pub const VERSION: u32 = 1;
-const PEEK: RecvFlags = RecvFlags::PEEK.union(RecvFlags::DONTWAIT);
 const DESCRIPTORS_CUT: &str =
     "a message has more than 32 descriptors, or the limit on open files (ulimit -n) is too low";
 
@@ -88,7 +86,7 @@ fn invalid(text: String) -> io::Error {
 impl Message {
     pub fn peek(socket: &UnixStream) -> io::Result<Peeked> {
         let mut header = [[0; 4]; 3];
-        match sys::receive(socket, header.as_flattened_mut(), PEEK) {
+        match sys::peek(socket, header.as_flattened_mut()) {
             // The crate would lose the header, and wait for another.
             Ok(Received { files: None, .. }) => return Err(invalid(DESCRIPTORS_CUT.into())),
             Ok(Received { len: 0, .. }) => return Ok(Peeked::Closed),
@@ -119,13 +117,13 @@ impl Message {
                 "{request:?} has {size} bytes, and the most is {MAX_MSG_SIZE}"
             )));
         }
-        let whole = rustix::io::ioctl_fionread(socket)? >= (HEADER + size) as u64;
+        let whole = sys::unread_bytes(socket)? >= (HEADER + size) as u64;
         Ok(if whole { Peeked::Whole(Self { request, flags, size }) } else { Peeked::Partial })
     }
 
     pub fn scope(&self, socket: &UnixStream) -> Scope {
         let mut start = [[0; 4]; 4];
-        match (Reach::of(self.request), sys::receive(socket, start.as_flattened_mut(), PEEK)) {
+        match (Reach::of(self.request), sys::peek(socket, start.as_flattened_mut())) {
             (Some(Reach::Nothing), _) => Scope::Nobody,
             (Some(Reach::Ring { index_mask }), Ok(Received { len: 16, .. })) => {
                 match (self.request, (u32::from_ne_bytes(start[3]) & index_mask) as usize) {
@@ -143,7 +141,7 @@ impl Message {
     /// Reads the message, and returns its body and its descriptors.
     pub fn take(&self, mut socket: &UnixStream) -> io::Result<(Vec<u8>, Vec<File>)> {
         let mut bytes = vec![0; HEADER + self.size];
-        let Received { len, files } = sys::receive(socket, &mut bytes, RecvFlags::DONTWAIT)?;
+        let Received { len, files } = sys::try_receive(socket, &mut bytes)?;
         socket.read_exact(&mut bytes[len..])?;
         Ok((bytes.split_off(HEADER), files.ok_or_else(|| invalid(DESCRIPTORS_CUT.into()))?))
     }

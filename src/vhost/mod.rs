@@ -14,12 +14,12 @@ mod handler;
 mod health;
 mod memory;
 mod message;
+mod persist;
 mod rings;
-mod saved;
 mod session;
 
-pub use connection::{Connection, DeviceControl, Progress, SavedConnection};
-pub use device::{Device, SavedDevice};
+pub use connection::{Connection, DeviceControl, Progress};
+pub use device::Device;
 pub use error::Fatal;
 pub use features::{Card, OffloadSet};
 pub use message::Scope;

@@ -5,14 +5,15 @@ use std::sync::Arc;
 
 use vhost::vhost_user::VhostUserProtocolFeatures;
 
-use super::commands::Choices;
+use super::commands::DriverSettings;
 use super::config_space::ConfigSpace;
 use super::features::{Card, Features};
 use super::memory::MemoryTable;
 use super::rings::{Common, Rings, State, Vring};
+use crate::packet::Offloads;
 use crate::ring::DirtyLog;
 use crate::stats::FrontEnd;
-use crate::tap::{LinkState, Offloads};
+use crate::tap::LinkState;
 use crate::worker::{Format, Plan, RingPlan};
 
 /// What becomes of a pair's queue of the TAP.
@@ -36,7 +37,7 @@ pub struct Session {
     pub config: ConfigSpace,
     pub rings: Rings,
     /// `None` unless the front end has passed on the control ring.
-    pub choices: Option<Choices>,
+    pub driver_settings: Option<DriverSettings>,
 }
 
 impl Session {
@@ -50,7 +51,7 @@ impl Session {
             mtu: None,
             config: ConfigSpace::new(card.mac.unwrap_or_default(), card.pairs, link),
             rings: Rings::new(card.pairs),
-            choices: None,
+            driver_settings: None,
         }
     }
 
@@ -78,14 +79,14 @@ impl Session {
         if numbering == Features::CTRL_VQ { 1 } else { self.pairs() }
     }
 
-    /// The driver's choices, if it has a control ring here.
-    fn valid_choices(&self) -> Option<Choices> {
-        self.choices.filter(|_| self.accepted().contains(Features::CTRL_VQ))
+    /// The driver's driver_settings, if it has a control ring here.
+    fn valid_driver_settings(&self) -> Option<DriverSettings> {
+        self.driver_settings.filter(|_| self.accepted().contains(Features::CTRL_VQ))
     }
 
     /// The features, without the offloads that the driver has turned off.
     fn in_use(&self) -> Features {
-        self.accepted() - self.valid_choices().unwrap_or_default().suspended
+        self.accepted() - self.valid_driver_settings().unwrap_or_default().suspended
     }
 
     pub fn offloads(&self) -> Offloads {
@@ -106,7 +107,9 @@ impl Session {
     }
 
     pub fn queue_use(&self, pair: usize) -> QueueUse {
-        let chosen = self.valid_choices().map_or(usize::MAX, |choices| choices.pairs);
+        let chosen = self
+            .valid_driver_settings()
+            .map_or(usize::MAX, |driver_settings| driver_settings.pairs);
         match self.rings[2 * pair].state() {
             _ if pair >= chosen.min(self.driver_pairs()) => QueueUse::Detach,
             State::Running => QueueUse::Attach,

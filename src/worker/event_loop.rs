@@ -11,16 +11,17 @@ use vhost_user_backend::{VringState, VringT};
 
 use super::Settings;
 use super::budget::Turn;
-use super::plan::{Plan, RingPlan};
+use super::pair_config::{Plan, RingPlan};
 use super::poller::{Poller, Ready};
 use super::rx::{Guest, Rx};
 use super::shared::Shared;
-use super::snapshot::Snapshot;
 use super::tx::Tx;
+use crate::logging::Throttle;
 use crate::offload::{Merger, Span};
 use crate::ring::{Access, Context, Ring};
-use crate::stats::{DropReason, QueueStats, Throttle};
-use crate::tap::QueueIo;
+use crate::stats::{DropReason, QueueStats};
+use crate::take_over::Snapshot;
+use crate::tap_io::QueueIo;
 
 /// QEMU 11 kicks a ring itself when it starts that, so a kick this soon need not be the guest's.
 const FRONT_END_KICKS: Duration = Duration::from_millis(50);

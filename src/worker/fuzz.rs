@@ -12,11 +12,13 @@ use super::rx::Rx;
 use super::tx::Tx;
 use super::{Format, Plan, RingId};
 use crate::fuzzing::{Number, next};
+use crate::logging::Throttle;
 use crate::offload::{Coalescing, Merger, Span};
+use crate::packet::{HEADER_LEN, Offloads};
 use crate::ring::{Access, Context, DirtyLog, Ring};
 use crate::rx_policy::{Backlog, LimitMode, Rules};
-use crate::stats::{PairStats, Throttle};
-use crate::tap::{Engine, HEADER_LEN, Offloads, QueueIo};
+use crate::stats::PairStats;
+use crate::tap_io::{Engine, QueueIo};
 
 /// Two regions that meet, and one apart.
 const REGIONS: [(u64, usize); 3] = [(0, 0x4000), (0x4000, 0x4000), (0xa000, 0x2_0000)];

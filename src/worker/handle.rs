@@ -12,9 +12,12 @@ use nix::sys::eventfd::EventFd;
 use nix::unistd::Pid;
 
 use super::event_loop::EventLoop;
+use super::pair_config::Plan;
+use super::settings::Settings;
 use super::shared::{Shared, Status};
-use super::{Plan, Settings, Snapshot};
-use crate::stats::{DropReason, PairStats, Throttle};
+use crate::logging::Throttle;
+use crate::stats::{DropReason, PairStats};
+use crate::take_over::Snapshot;
 
 /// A worker has ten seconds to answer. They are counted in steps, so that a time in which the
 /// whole process was stopped counts as one.

@@ -8,16 +8,14 @@ mod event_loop;
 #[cfg(any(test, fuzzing))]
 pub mod fuzz;
 mod handle;
-mod plan;
+mod pair_config;
 mod poller;
 mod rx;
 mod settings;
 mod shared;
-mod snapshot;
 mod tx;
 
 pub use handle::{Error, Worker, check_cpus};
-pub use plan::{Format, Limits, Plan, RingId, RingPlan};
+pub use pair_config::{Format, Plan, RingId, RingPlan};
 pub use settings::Settings;
 pub use shared::Status;
-pub use snapshot::Snapshot;

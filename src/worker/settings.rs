@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use crate::offload::Coalescing;
 use crate::rx_policy::Rules;
-use crate::tap::Engine;
+use crate::tap_io::Engine;
 
 #[derive(Clone, Debug)]
 pub struct Settings {

@@ -12,12 +12,14 @@ use probe::probe;
 use vm_memory::VolatileSlice;
 
 use super::budget::{Turn, Work};
-use super::plan::Plan;
-use crate::flow::{Quota, TokenCache};
+use super::pair_config::Plan;
+use crate::logging::Throttle;
 use crate::offload::{Frames, Merger, Role};
+use crate::packet::{HEADER_LEN, MAX_FRAME, MIN_FRAME};
+use crate::rate_limit::{Quota, TokenCache};
 use crate::ring::{Chain, Ring};
-use crate::stats::{DropReason, QueueStats, Throttle};
-use crate::tap::{Batch, HEADER_LEN, MAX_FRAME, MIN_FRAME, Outcome, QueueIo};
+use crate::stats::{DropReason, QueueStats};
+use crate::tap_io::{Batch, Outcome, QueueIo};
 
 /// A chain in a batch.
 #[derive(Clone, Copy)]

@@ -5,7 +5,8 @@ use std::time::Instant;
 use etherparse::IpEcn;
 
 use super::*;
-use crate::flow::{FairQueue, Sampling, Signature, udp};
+use crate::aqm::FairQueue;
+use crate::packet::{Sampling, Signature, udp};
 
 /// Its clock ticks in milliseconds.
 struct Simulation {

@@ -6,7 +6,9 @@
 use std::collections::VecDeque;
 
 use super::*;
-use crate::flow::{FlowLoad, FlowLoads, Rate, Signature, Unit};
+use crate::aqm::{FlowLoad, FlowLoads};
+use crate::packet::Signature;
+use crate::rate_limit::{Rate, Unit};
 use crate::rx_policy::oversize::BLIND_GRACE;
 
 #[derive(Clone, Copy, Debug)]

@@ -1,7 +1,7 @@
 //! The policy's rules, one by one.
 
 use super::*;
-use crate::flow::{Rate, Unit};
+use crate::rate_limit::{Rate, Unit};
 
 const NOW: Duration = Duration::ZERO;
 const QUIET: Progress =

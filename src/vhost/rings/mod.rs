@@ -5,13 +5,12 @@
 //! The session calls it for each message, while the workers concerned are paused. Quoted names are
 //! sections of the vhost-user specification.
 
-mod saved;
+mod persist;
 mod state;
 mod vring;
 
 use std::ops::Index;
 
-pub use saved::SavedRing;
 use state::Event;
 pub use state::State;
 pub use vring::{Common, Part, Vring};

@@ -2,10 +2,10 @@
 
 use vm_memory::VolatileSlice;
 
+use crate::packet::{HEADER_LEN, Header, MAX_FRAME, Offloads};
 use crate::ring::{MAX_DESCRIPTORS, Ring};
 use crate::rx_policy::{InFlight, Kick, Progress};
 use crate::stats::{DropReason, RxStats};
-use crate::tap::{HEADER_LEN, Header, MAX_FRAME, Offloads};
 use crate::worker::Format;
 use crate::worker::budget::Work;
 

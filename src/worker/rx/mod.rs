@@ -21,15 +21,15 @@ use source::Source;
 use waiting::Waiting;
 
 use super::budget::{Turn, Work};
-use super::plan::{Plan, RingId};
+use super::pair_config::{Plan, RingId};
 use super::shared::Status;
-use super::snapshot::Learnt;
-use crate::flow::TokenCache;
 use crate::offload::Coalescing;
+use crate::rate_limit::TokenCache;
 use crate::ring::Ring;
 use crate::rx_policy::{Batch, Budget, InFlight, Kick, Observation, Policy, RingState, Rules};
 use crate::stats::{DropReason, RxStats};
-use crate::tap::QueueIo;
+use crate::take_over::Learnt;
+use crate::tap_io::QueueIo;
 
 /// The most frames that one flush or drain reads, in case they keep coming.
 const MAX_FLUSH: usize = 1 << 20;

@@ -8,7 +8,8 @@ use std::io;
 
 use vm_memory::VolatileSlice;
 
-use crate::tap::{HEADER_LEN, MAX_FRAME, Outcome, QueueIo};
+use crate::packet::{HEADER_LEN, MAX_FRAME};
+use crate::tap_io::{Outcome, QueueIo};
 
 /// More than the largest frame, so that one cut short shows as too big; and not a multiple of the
 /// page size, so that the slots' first lines fall into different cache sets.

@@ -8,9 +8,10 @@ use probe::probe;
 use super::guest::Guest;
 use super::slots::{SLOT, Slots};
 use crate::offload::Coalescing;
+use crate::packet::{HEADER_LEN, Header, Offloads};
 use crate::rx_policy::Budget;
 use crate::stats::{DropReason, RxStats};
-use crate::tap::{HEADER_LEN, Header, Offloads, Outcome, QueueIo};
+use crate::tap_io::{Outcome, QueueIo};
 use crate::worker::budget::Work;
 
 /// What a batch of reads took from the TAP.

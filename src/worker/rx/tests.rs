@@ -12,10 +12,13 @@ use virtio_queue::desc::split::Descriptor;
 use vm_memory::{Bytes, GuestAddress, GuestMemoryAtomic, GuestMemoryMmap};
 
 use super::*;
+use crate::logging::Throttle;
+use crate::packet::HEADER_LEN;
 use crate::ring::{Access, Context};
 use crate::rx_policy::{Backlog, Gso, Health, LimitMode};
-use crate::stats::{PairStats, Throttle};
-use crate::tap::{EarlyDrop, Engine, HEADER_LEN};
+use crate::stats::PairStats;
+use crate::tap::EarlyDrop;
+use crate::tap_io::Engine;
 use crate::worker::Format;
 
 const RING: u16 = 8;

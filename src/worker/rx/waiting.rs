@@ -9,11 +9,11 @@ use std::time::Instant;
 
 use super::guest::{Guest, Offer};
 use super::slots::{SLOT, Slots};
-use crate::flow::{FairQueue, Losses};
+use crate::aqm::{FairQueue, Losses};
 use crate::offload::Splitter;
+use crate::packet::{HEADER_LEN, Offloads};
 use crate::rx_policy::{Batch, Budget, Flood, OversizeRule, Shortage, Surplus};
 use crate::stats::{DropReason, RxStats};
-use crate::tap::{HEADER_LEN, Offloads};
 use crate::worker::budget::Work;
 
 /// What came of offering frames to the guest.

@@ -1,0 +1,120 @@
+//! x
+
+pub mod message;
+
+use std::io;
+use std::os::unix::net::UnixStream;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+pub use message::{FileRef, Files};
+use nix::sys::socket::{UnixCredentials, getsockopt, sockopt};
+use nix::unistd::Uid;
+use serde::{Deserialize, Serialize};
+
+use crate::rate_limit::LimitChanges;
+
+/// How long the backend waits for each step of whoever asks. Its control thread is held up meanwhile.
+const TIMEOUT: Duration = Duration::from_secs(5);
+/// How long the other side waits. The backend may first have to give up on another that has asked.
+const CLIENT_TIMEOUT: Duration = Duration::from_secs(20);
+
+/// Why a request has failed, for whoever made it.
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error("no backend runs on {path}: {source}")]
+    NoBackend { path: PathBuf, source: io::Error },
+    #[error(
+        "the backend on {0} is too old to be changed or replaced while it runs; restart it instead"
+    )]
+    TooOld(PathBuf),
+    #[error("only its own user and root may change or replace the backend on {0}")]
+    NotAdmin(PathBuf),
+    #[error("the running backend refuses: {0}")]
+    Refused(String),
+    #[error("the talk with the running backend failed, and has changed nothing: {0}")]
+    Io(#[from] io::Error),
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Request {
+    Set(LimitChanges),
+    /// The successor reads the versions up to this one.
+    TakeOver {
+        version: u32,
+    },
+}
+
+/// The first answer to a request, or why it is refused.
+pub type Answer<T> = Result<T, String>;
+
+fn beside(socket: &Path, suffix: &str) -> PathBuf {
+    let mut path = socket.as_os_str().to_owned();
+    path.push(suffix);
+    path.into()
+}
+
+/// The statistics socket beside a vhost-user socket.
+pub fn stats_path(socket: &Path) -> PathBuf {
+    beside(socket, ".stats")
+}
+
+/// The one through which the backend is changed or replaced.
+pub fn admin_path(socket: &Path) -> PathBuf {
+    beside(socket, ".admin")
+}
+
+pub fn set_timeout(socket: &UnixStream, timeout: Duration) -> io::Result<()> {
+    socket.set_read_timeout(Some(timeout))?;
+    socket.set_write_timeout(Some(timeout))
+}
+
+fn peer(socket: &UnixStream) -> io::Result<UnixCredentials> {
+    Ok(getsockopt(socket, sockopt::PeerCredentials)?)
+}
+
+/// Reads a request from root or from `own_user`, and returns it with the id of its process.
+pub fn read_request(socket: &UnixStream, own_user: Uid) -> io::Result<(Request, i32)> {
+    set_timeout(socket, TIMEOUT)?;
+    let peer = peer(socket)?;
+    if peer.uid() != 0 && peer.uid() != own_user.as_raw() {
+        return Err(io::Error::other("only its own user and root may ask"));
+    }
+    Ok((message::receive(socket)?, peer.pid()))
+}
+
+/// Never waits, since whoever asked may hang or have gone.
+pub fn answer(socket: &UnixStream, answer: &Answer<()>) {
+    let _ = socket.set_nonblocking(true).and_then(|()| message::send(socket, answer));
+}
+
+/// Sends a request to the backend that serves `socket_path`. Returns with that one's user.
+pub fn ask(
+    socket_path: &Path,
+    stats_socket: Option<&Path>,
+    request: &Request,
+) -> Result<(UnixStream, Uid), Error> {
+    let socket = UnixStream::connect(admin_path(socket_path)).map_err(|source| {
+        let (path, stats) =
+            (socket_path.into(), stats_socket.map_or(stats_path(socket_path), Into::into));
+        match source.kind() {
+            io::ErrorKind::PermissionDenied => Error::NotAdmin(path),
+            _ if UnixStream::connect(stats).is_ok() => Error::TooOld(path),
+            _ => Error::NoBackend { path, source },
+        }
+    })?;
+    set_timeout(&socket, CLIENT_TIMEOUT)?;
+    let user = peer(&socket)?.uid().into();
+    match message::send(&socket, request) {
+        // A refusal may come before the request has gone.
+        Err(error) if error.kind() != io::ErrorKind::BrokenPipe => Err(error.into()),
+        _ => Ok((socket, user)),
+    }
+}
+
+/// The `set` command.
+pub fn set_limits(socket_path: &Path, changes: LimitChanges) -> Result<(), Error> {
+    let (socket, _) = ask(socket_path, None, &Request::Set(changes))?;
+    message::receive::<Answer<()>>(&socket)?.map_err(Error::Refused)
+}

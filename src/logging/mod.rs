@@ -1,0 +1,7 @@
+//! x
+
+mod limiter;
+mod writer;
+
+pub use limiter::Throttle;
+pub use writer::Journal;

@@ -1,0 +1,39 @@
+//! Operations on descriptors and processes that the standard library lacks.
+#![allow(unsafe_code)]
+
+use std::io;
+use std::os::fd::{AsFd, AsRawFd};
+use std::os::unix::process::CommandExt;
+use std::process::{ChildStdout, Command};
+
+use nix::fcntl::{FcntlArg, OFlag, fcntl};
+
+pub fn set_nonblocking(fd: impl AsFd) -> io::Result<()> {
+    let flags = OFlag::from_bits_retain(fcntl(&fd, FcntlArg::F_GETFL)?);
+    fcntl(&fd, FcntlArg::F_SETFL(flags | OFlag::O_NONBLOCK))?;
+    Ok(())
+}
+
+/// The 32 bits of an ioctl request that the kernel looks at. C libraries differ in its type.
+pub fn request_number(request: libc::Ioctl) -> u64 {
+    let [a, b, c, d, ..] = request.to_le_bytes();
+    u32::from_le_bytes([a, b, c, d]).into()
+}
+
+/// Makes the descriptor that `owner` has refer to `file`.
+pub fn redirect(owner: &mut impl AsRawFd, file: impl AsFd) -> io::Result<()> {
+    // SAFETY: the descriptor stays open, and the caller has the only access to its owner.
+    let result =
+        unsafe { libc::dup3(file.as_fd().as_raw_fd(), owner.as_raw_fd(), libc::O_CLOEXEC) };
+    nix::errno::Errno::result(result).map(drop).map_err(Into::into)
+}
+
+/// Starts `command` as an orphan in a session of its own, and returns its output if that is piped.
+pub fn spawn_daemon(mut command: Command) -> io::Result<Option<ChildStdout>> {
+    // SAFETY: with these arguments, daemon(3) calls only fork, _exit and setsid, which are
+    // async-signal-safe.
+    unsafe { command.pre_exec(|| Ok(nix::unistd::daemon(true, true)?)) };
+    let mut go_between = command.spawn()?;
+    go_between.wait()?;
+    Ok(go_between.stdout)
+}

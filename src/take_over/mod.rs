@@ -1,0 +1,7 @@
+//! x
+
+mod protocol;
+mod state;
+
+pub use protocol::{Predecessor, Successor};
+pub use state::*;

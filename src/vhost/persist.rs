@@ -1,0 +1,88 @@
+//! A connection, as it passes to a successor. It is a stored format.
+//!
+//! A running ring needs no position, since it goes on at its used index.
+
+use std::io;
+use std::sync::Arc;
+
+use vhost::vhost_user::VhostUserProtocolFeatures;
+use vhost::vhost_user::message::VhostUserMemoryRegion;
+
+use super::commands::DriverSettings;
+use super::features::{Features, PROTOCOL};
+use super::memory::{self, Placement};
+use super::rings::Vring;
+use super::session::Session;
+use crate::admin::Files;
+use crate::ring::DirtyLog;
+use crate::take_over::{Mapping, Region, SavedDriverSettings, SavedSession};
+
+fn save_mapping(region: &vm_memory::MmapRegion, files: &mut Files) -> io::Result<Mapping> {
+    let source = region.file_offset().ok_or(io::ErrorKind::InvalidInput)?;
+    let (offset, size) = (source.start(), region.size() as u64);
+    Ok(Mapping { file: files.put(source.file())?, offset, size })
+}
+
+fn unknown() -> io::Error {
+    io::Error::other("the front end uses a feature that this version lacks")
+}
+
+impl Session {
+    /// All workers must be paused.
+    pub fn save(&self, files: &mut Files) -> io::Result<SavedSession> {
+        let regions = self.memory.regions().map(|(Placement { guest, front_end, .. }, region)| {
+            Ok(Region { guest, front_end, mapping: save_mapping(region, files)? })
+        });
+        Ok(SavedSession {
+            regions: regions.collect::<io::Result<_>>()?,
+            offered: self.offered.bits(),
+            features: self.features.map(|features| features.bits()),
+            protocol: self.protocol.bits(),
+            log: self.log.as_ref().map(|log| save_mapping(log.bitmap(), files)).transpose()?,
+            mtu: self.mtu,
+            config_mac: self.config.mac,
+            config_mtu: self.config.mtu,
+            config_mtu_was_read: Some(self.config.mtu_was_read),
+            channel: files.put_any(self.config.channel.as_ref())?,
+            rings: self.rings.iter().map(|ring| ring.save(files)).collect::<io::Result<_>>()?,
+            driver_settings: self.driver_settings.map(|DriverSettings { pairs, suspended }| {
+                SavedDriverSettings { pairs, suspended: suspended.bits() }
+            }),
+        })
+    }
+
+    /// Fills a new session. Neither the guest's memory nor any descriptor is touched.
+    pub fn restore(&mut self, saved: &SavedSession, files: &mut Files) -> io::Result<()> {
+        let features = |bits| Features::from_bits(bits).ok_or_else(unknown);
+        self.offered = features(saved.offered)?;
+        self.features = saved.features.map(features).transpose()?;
+        let protocol = VhostUserProtocolFeatures::from_bits(saved.protocol);
+        self.protocol =
+            protocol.filter(|protocol| PROTOCOL.contains(*protocol)).ok_or_else(unknown)?;
+        for Region { guest, front_end, mapping } in &saved.regions {
+            let region =
+                VhostUserMemoryRegion::new(*guest, mapping.size, *front_end, mapping.offset);
+            self.memory.add(&region, files.take(mapping.file)?).map_err(io::Error::other)?;
+        }
+        if let Some(Mapping { file, offset, size }) = saved.log {
+            let bitmap = memory::map(files.take(file)?, offset, size).map_err(io::Error::other)?;
+            self.log = Some(Arc::new(DirtyLog::new(bitmap)));
+        }
+        (self.mtu, self.config.mac, self.config.mtu) =
+            (saved.mtu, saved.config_mac, saved.config_mtu);
+        // The front ends that pass on the control ring also pass on the configuration.
+        let passes_config = saved.driver_settings.is_some()
+            && self.protocol.contains(VhostUserProtocolFeatures::CONFIG);
+        self.config.mtu_was_read = saved.config_mtu_was_read.unwrap_or(passes_config);
+        self.config.channel = files.take_any(saved.channel)?;
+        if let Some(SavedDriverSettings { pairs, suspended }) = saved.driver_settings {
+            self.driver_settings = Some(DriverSettings { pairs, suspended: features(suspended)? });
+        }
+        if saved.rings.len() != self.rings.iter().len() {
+            return Err(io::Error::other("the front end has another number of rings"));
+        }
+        let rings = saved.rings.iter().map(|ring| Vring::restore(ring, files, self.common()));
+        self.rings = rings.collect::<io::Result<_>>()?;
+        Ok(())
+    }
+}
