@@ -1,11 +1,21 @@
 //! A vhost-user-net backend that moves frames between a Linux TAP and a guest's virtio-net queues,
 //! and turns congestion in the guest into backpressure on the host's qdisc.
 //!
-//! The product is the `vhost-user-tap` program, and [`run`] is all of it. The modules depend on
-//! each other one way:
+//! The product is the `vhost-user-tap` program, and [`run`] is all of it. A frame's path is in
+//! `worker/rx` and `worker/tx.rs`, and `docs/architecture.md` is the guide. A module uses only
+//! those in the rows below its own, which a test checks:
 //!
 //! ```text
-//! cli -> daemon -> vhost -> worker -> { ring, offload -> { tap, rx_policy } -> flow } -> stats
+//! cli
+//! daemon
+//! vhost        diagnosis
+//! worker
+//! offload      ring        tap_io
+//! tap
+//! take_over
+//! admin        netlink     rx_policy
+//! aqm          rate_limit
+//! logging      packet      stats       sys
 //! ```
 
 #[cfg(not(all(target_os = "linux", target_endian = "little", target_pointer_width = "64")))]

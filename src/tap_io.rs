@@ -1,7 +1,9 @@
-//! Batches of reads or writes on one TAP queue, in order, with io_uring or plain system calls.
+//! The hot path's system calls: batches of reads or writes on one TAP queue, in order, with
+//! io_uring or one by one. Each worker has a [`QueueIo`].
 //!
-//! No request ever waits. With `RWF_NOWAIT`, io_uring runs each one inside `io_uring_enter`, in
-//! the order given, so nothing is in flight when a batch returns and no buffer outlives its borrow.
+//! Invariant: no request ever waits. With `RWF_NOWAIT`, io_uring runs each one inside
+//! `io_uring_enter`, in the order given, so nothing is in flight when a batch returns and no buffer
+//! outlives its borrow.
 #![allow(unsafe_code)]
 
 use std::fs::File;
@@ -18,7 +20,7 @@ use vm_memory::VolatileSlice;
 
 use crate::tap;
 
-/// The most frames per system call.
+/// The most frames per system call: vhost-net's `VHOST_NET_BATCH`, and the budget of a NAPI poll.
 pub const MAX_BATCH: u8 = 64;
 
 /// `IORING_UNREGISTER_FILES`, the only change that a ring allows.

@@ -130,7 +130,7 @@ pub fn table(results: &Results) -> (String, usize) {
     table.ratio(real(delay::RATE), "aqm", "stock", AtLeast(0.95));
     table.ratio(real(delay::MEDIAN), "stock", "aqm", AtLeast(5.0));
     table.value(real(delay::PROBES), "aqm", AtLeast(99.0));
-    for (case, _) in neighbour::AILMENTS {
+    for (case, _) in neighbour::BEHAVIOURS {
         table.value(["neighbour", case, neighbour::THROUGH], "backend", AtLeast(99.0));
     }
     for (direction, (limit, _)) in itertools::iproduct!(rate::DIRECTIONS, rate::LIMITS) {

@@ -11,7 +11,7 @@ use crate::Run;
 pub const PAUSE: &str = "pause ms";
 pub const CASES: [(&str, usize); 2] = [("1 pair", 1), ("8 pairs", 8)];
 
-const SPELL: Duration = Duration::from_millis(20);
+const INTERVAL: Duration = Duration::from_millis(20);
 
 /// Each take-over's, and that of as long a time without one.
 fn pauses(host: &Host, pairs: usize, count: usize) -> Vec<[f64; 2]> {
@@ -29,7 +29,7 @@ fn pauses(host: &Host, pairs: usize, count: usize) -> Vec<[f64; 2]> {
             }
         });
         scope.spawn(|| {
-            while let Some(received) = guest.rx[0].receive_within(50 * SPELL) {
+            while let Some(received) = guest.rx[0].receive_within(50 * INTERVAL) {
                 longest.fetch_max(
                     frame::age(received.frame()).as_micros().try_into().unwrap(),
                     Relaxed,
@@ -37,7 +37,7 @@ fn pauses(host: &Host, pairs: usize, count: usize) -> Vec<[f64; 2]> {
             }
         });
         let after_a_spell = || {
-            thread::sleep(SPELL);
+            thread::sleep(INTERVAL);
             longest.swap(0, Relaxed) as f64 / 1e3
         };
         let turn = |_| {

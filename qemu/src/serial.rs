@@ -5,7 +5,7 @@ use std::io::{BufRead, BufReader, Write};
 use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
 
-use rig::PATIENCE;
+use rig::TIMEOUT;
 use serde_json::{Value, json};
 
 use crate::Accelerator;
@@ -17,7 +17,7 @@ struct Lines {
 
 impl Lines {
     fn new(input: File, output: UnixStream) -> Self {
-        let patience = if Accelerator::is_emulated_twice() { 10 * PATIENCE } else { 2 * PATIENCE };
+        let patience = if Accelerator::is_emulated_twice() { 10 * TIMEOUT } else { 2 * TIMEOUT };
         output.set_read_timeout(Some(patience)).unwrap();
         Self { input, output: BufReader::new(output) }
     }

@@ -6,7 +6,7 @@ use std::sync::{Arc, mpsc};
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
-use rig::{Drops, Host, PATIENCE, Wire, frame, wait_until};
+use rig::{Drops, Host, TIMEOUT, Wire, frame, wait_until};
 use serde_json::Value;
 
 use crate::stream::{self, Datagrams};
@@ -19,8 +19,8 @@ pub const REPORT_PORT: u16 = 9;
 
 fn connect(address: &str, port: u16) -> TcpStream {
     let connection = TcpStream::connect((address, port)).unwrap();
-    connection.set_read_timeout(Some(PATIENCE)).unwrap();
-    connection.set_write_timeout(Some(PATIENCE)).unwrap();
+    connection.set_read_timeout(Some(TIMEOUT)).unwrap();
+    connection.set_write_timeout(Some(TIMEOUT)).unwrap();
     connection
 }
 
@@ -76,7 +76,7 @@ impl Echo {
 pub fn echo_datagrams() {
     let socket = UdpSocket::bind(("0.0.0.0", 0)).unwrap();
     socket.connect((GUEST, ECHO_PORT)).unwrap();
-    socket.set_read_timeout(Some(PATIENCE)).unwrap();
+    socket.set_read_timeout(Some(TIMEOUT)).unwrap();
     let (reader, (returned, returns)) = (Datagrams(&socket).reader(), mpsc::channel());
     thread::scope(|scope| {
         let read = scope.spawn(move || stream::check(reader, |_| returned.send(()).unwrap()));

@@ -1,7 +1,7 @@
-//! A value and its descriptors, as one backend sends them to another, or `set` to a backend.
+//! A message with descriptors: the framing of all that is said on the `.admin` socket.
 //!
-//! On the socket come the value's length and the number of descriptors, as 32 bits each in little-
-//! endian order; the value in CBOR; and then one byte for each descriptor, which carries it.
+//! On the socket come the value's length and the number of descriptors, as 32 bits each in
+//! little-endian order; the value in CBOR; and then one byte for each descriptor, which carries it.
 
 use std::fs::File;
 use std::io::{self, Read, Write};
@@ -14,7 +14,7 @@ use vmm_sys_util::sock_ctrl_msg::ScmSocket;
 
 use crate::sys::{self, Received};
 
-/// How many descriptors go in one message.
+/// How many descriptors go in one `sendmsg`: the most that `sys::receive` takes.
 const CHUNK: usize = 32;
 
 /// Stands for a descriptor in a value.

@@ -1,4 +1,9 @@
-//! x
+//! The `.admin` socket, through which a running backend is changed or replaced.
+//!
+//! The `set` command and `take_over` ask; `daemon::requests` answers. Other releases speak this
+//! protocol too, so its messages stay as they are.
+//!
+//! Invariant: only root and the backend's own user are served.
 
 pub mod message;
 

@@ -2,6 +2,7 @@
 
 use std::time::{Duration, Instant};
 
+/// RFC 8289, sections 4.2 and 4.3: a round trip across the Internet, and 5% of that as the target.
 const TARGET: Duration = Duration::from_millis(5);
 const INTERVAL: Duration = Duration::from_millis(100);
 

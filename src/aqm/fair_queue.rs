@@ -1,4 +1,7 @@
-//! The queue that stands in for the qdisc: frames in, and the one whose turn it is out.
+//! The fair queue as `worker::rx` uses it: frames go in, and the one whose turn it is comes out.
+//!
+//! It adds to `fq_codel` the classification of frames, a place for the frame that waits for the
+//! guest's buffers, and the counts by flow that early drop needs.
 
 use std::time::Instant;
 
@@ -15,7 +18,7 @@ pub struct FlowLoad {
     pub backlog: u64,
 }
 
-/// Only so many flows are counted.
+/// Only so many flows are counted, since each frame is compared with each of them.
 pub type FlowLoads = [FlowLoad; 8];
 
 struct Counted {
@@ -76,7 +79,7 @@ impl FairQueue {
         let flow = self.classifier.flow(ethernet);
         let counted = self.counted.iter_mut().find(|counted| counted.flow == flow);
         self.flows.enqueue(flow, frame, now);
-        match (self.flows.take_blame(flow), counted) {
+        match (self.flows.take_overflowed(flow), counted) {
             (_, Some(counted)) => counted.arrived += 1,
             (true, None) => self.overflowed = Some(Signature::of(ethernet)),
             (false, None) => {}

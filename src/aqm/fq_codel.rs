@@ -10,12 +10,14 @@ use super::codel::Codel;
 use super::pool::{Pool, Stored};
 use crate::packet::mark_congestion;
 
+/// RFC 8290, section 5.2: the defaults. The quantum is one full Ethernet frame.
 const FLOWS: u16 = 1024;
 const QUANTUM: isize = 1514;
 /// The limits of Linux's fq_codel.
 const MAX_FRAMES: usize = 10_240;
 const MAX_BYTES: usize = 32 << 20;
-/// The search for the fattest flow is slow, so one search drops up to this many frames.
+/// The search for the fattest flow is slow, so one search drops up to this many frames, as in
+/// Linux's `fq_codel_drop`.
 const DROP_BATCH: usize = 64;
 
 /// What the queue did about congestion.
@@ -42,7 +44,7 @@ struct Flow {
     /// All frames that have had their turn.
     served: u64,
     /// It has paid for an overflow.
-    blamed: bool,
+    overflowed: bool,
     deficit: isize,
     listed: bool,
     codel: Codel,
@@ -99,8 +101,8 @@ impl FqCodel {
     }
 
     /// Whether that queue has paid for an overflow since the last call.
-    pub fn take_blame(&mut self, flow_hash: u64) -> bool {
-        std::mem::take(&mut self.flows[index(flow_hash)].blamed)
+    pub fn take_overflowed(&mut self, flow_hash: u64) -> bool {
+        std::mem::take(&mut self.flows[index(flow_hash)].overflowed)
     }
 
     /// Drops the oldest frames of that queue until at most `frames` are left.
@@ -206,7 +208,7 @@ impl FqCodel {
         let size = |flow: &Flow| (flow.bytes, flow.ends.is_some());
         let Some(index) = listed.max_by_key(|index| size(&self.flows[*index])) else { return };
         let half = self.flows[index].bytes / 2;
-        self.flows[index].blamed = true;
+        self.flows[index].overflowed = true;
         for _ in 0..DROP_BATCH {
             self.drop_oldest(index);
             if self.flows[index].bytes <= half {

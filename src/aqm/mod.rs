@@ -1,4 +1,10 @@
-//! x
+//! Active queue management: the built-in FQ-CoDel queue, which stands in for the qdisc where that
+//! never sees a backlog.
+//!
+//! `worker::rx` puts frames here when the receive policy says so. The module does no I/O, and its
+//! caller supplies the time.
+//!
+//! Invariant: a frame that goes in comes out in the order of its flow, or is counted in [`Losses`].
 
 mod codel;
 mod fair_queue;

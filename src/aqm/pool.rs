@@ -1,6 +1,7 @@
 //! Storage for queued frames: linked chunks of one allocation, so that a small frame costs little
 //! and no frame costs an allocation. A chunk takes memory only once it has been needed.
 
+/// A small frame takes one chunk, and a full one six, of which little is wasted.
 const CHUNK: usize = 256;
 
 /// A frame in the pool. It is not `Copy`, so that it is freed once.

@@ -1,23 +1,25 @@
-//! The `check` command.
+//! The `check` command: prints what `diagnosis` finds, and a verdict.
 
 use std::io::{self, Write};
 use std::process::ExitCode;
 
+use serde_json::json;
+
 use super::args::CheckArgs;
 use super::{fleet, printable};
 use crate::diagnosis::{self, Finding, Severity};
+use crate::tap::Holders;
 
 /// Fails only where backpressure cannot work.
 pub fn show(args: &CheckArgs) -> io::Result<ExitCode> {
     let findings =
-        diagnosis::of_name(&args.tap, |socket| fleet::fetch(socket, fleet::PATIENCE / 5))?;
+        diagnosis::of_name(&args.tap, |socket| fleet::fetch(socket, fleet::TIMEOUT / 5))?;
     let works = findings.iter().all(|finding| finding.severity != Severity::Problem);
     let mut text = String::new();
     if args.json {
-        text = format!(
-            "{:#}\n",
-            serde_json::json!({ "tap": args.tap, "works": works, "findings": findings })
-        );
+        let (tap, pid) = (&args.tap, Holders::of(&args.tap).backend_pid());
+        let json = json!({ "tap": tap, "works": works, "backend_pid": pid, "findings": findings });
+        text = format!("{json:#}\n");
     } else {
         for Finding { severity, message, fix, .. } in &findings {
             text += &format!("{severity}: {}\n    fix: {}\n", printable(message), printable(fix));

@@ -15,9 +15,10 @@ use super::args::StatsArgs;
 use crate::admin::stats_path;
 use crate::stats::Report;
 
-/// How long a backend may take to answer: if it is the only one, and if others wait for it.
-pub const PATIENCE: Duration = Duration::from_secs(15);
-const FLEET_PATIENCE: Duration = Duration::from_millis(700);
+/// How long the only backend may take to answer. It may be waiting 10 s for a worker that hangs.
+pub const TIMEOUT: Duration = Duration::from_secs(15);
+/// How long one of several may take, so that a scrape ends within a second.
+const FLEET_TIMEOUT: Duration = Duration::from_millis(700);
 /// Many times the report of a backend with 128 pairs.
 const MAX_REPORT: u64 = 8 << 20;
 
@@ -33,11 +34,11 @@ impl StatsArgs {
 
     /// Asks all at once.
     pub fn reports(&self) -> io::Result<Reports> {
-        let patience = if self.is_fleet() { FLEET_PATIENCE } else { PATIENCE };
+        let timeout = if self.is_fleet() { FLEET_TIMEOUT } else { TIMEOUT };
         let members = self.members()?;
         thread::scope(|scope| {
             let ask =
-                |path| thread::Builder::new().spawn_scoped(scope, move || fetch(path, patience));
+                |path| thread::Builder::new().spawn_scoped(scope, move || fetch(path, timeout));
             let asked =
                 members.values().map(PathBuf::as_path).map(ask).collect::<io::Result<Vec<_>>>()?;
             let answers = asked.into_iter().map(|thread| thread.join().expect("it does not panic"));
@@ -71,19 +72,19 @@ impl StatsArgs {
 }
 
 /// A stopped backend's backlog fills up in the end, so the connection needs a time limit too.
-fn connect(path: &Path, patience: Duration) -> io::Result<UnixStream> {
+fn connect(path: &Path, timeout: Duration) -> io::Result<UnixStream> {
     let socket = socket::socket(AddressFamily::Unix, SockType::Stream, SockFlag::empty(), None)?;
     let socket = UnixStream::from(socket);
-    socket.set_write_timeout(Some(patience))?;
-    socket.set_read_timeout(Some(patience))?;
+    socket.set_write_timeout(Some(timeout))?;
+    socket.set_read_timeout(Some(timeout))?;
     socket::connect(socket.as_raw_fd(), &UnixAddr::new(path)?)?;
     Ok(socket)
 }
 
-pub fn fetch(path: &Path, patience: Duration) -> Result<Report, String> {
+pub fn fetch(path: &Path, timeout: Duration) -> Result<Report, String> {
     let (shown, mut json) = (path.display(), Vec::new());
     let read =
-        connect(path, patience).and_then(|socket| socket.take(MAX_REPORT).read_to_end(&mut json));
+        connect(path, timeout).and_then(|socket| socket.take(MAX_REPORT).read_to_end(&mut json));
     read.map_err(|error| match error.kind() {
         io::ErrorKind::PermissionDenied => {
             format!("no permission for {shown}; run as the backend's user or in its --socket-group")

@@ -1,4 +1,9 @@
 //! The command line: arguments in, an exit code out.
+//!
+//! `main` calls [`run`], which starts the `daemon` or carries out one of the other commands.
+//!
+//! Invariant: every value is checked here, so that a bad command line changes nothing and exits
+//! with 2. Options, their defaults and the exit codes are stable.
 
 mod args;
 mod check;
@@ -16,7 +21,7 @@ use std::process::ExitCode;
 
 use clap::{CommandFactory, Parser};
 
-use crate::logging::Journal;
+use crate::logging::LogWriter;
 use crate::{admin, daemon};
 use args::{Artefact, Cli, Command};
 
@@ -40,7 +45,7 @@ pub fn run(args: impl IntoIterator<Item = OsString>) -> ExitCode {
         Cli::try_parse_from(&args).map_err(Into::into).and_then(|cli| execute(cli, &args))
     };
     let code = outcome.unwrap_or_else(report);
-    Journal::settle();
+    LogWriter::drain();
     code
 }
 
@@ -76,7 +81,7 @@ fn report(error: Box<dyn Error>) -> ExitCode {
         Err(error) => (error.to_string(), ExitCode::FAILURE),
     };
     // There is nowhere left to report a failure of this.
-    let _ = Journal.write_all(format!("{NAME}: {}\n", printable(&line)).as_bytes());
+    let _ = LogWriter.write_all(format!("{NAME}: {}\n", printable(&line)).as_bytes());
     code
 }
 
@@ -107,7 +112,7 @@ fn start_logging() {
             let level = record.level().as_str().to_lowercase();
             writeln!(out, "{NAME}: {level}: {}", printable(&record.args().to_string()))
         })
-        .target(env_logger::Target::Pipe(Box::new(Journal)))
+        .target(env_logger::Target::Pipe(Box::new(LogWriter)))
         .try_init();
 }
 

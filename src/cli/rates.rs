@@ -9,6 +9,7 @@ use crate::rate_limit::{LimitChanges, Rate, RateSetting, Unit};
 
 /// Enough to make up for a worker that wakes late.
 const BURST: Duration = Duration::from_millis(10);
+/// A longer one is surely a mistake in its unit.
 const MAX_BURST: Duration = Duration::from_secs(3600);
 const PREFIXES: [&str; 5] = ["", "k", "m", "g", "t"];
 

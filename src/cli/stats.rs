@@ -1,4 +1,4 @@
-//! The `stats` command.
+//! The `stats` command: prints the reports that `fleet` fetches, in one of the formats of `stats`.
 
 use std::error::Error;
 use std::fmt::{self, Write as _};

@@ -10,6 +10,7 @@ use nix::unistd::{Gid, Group};
 use crate::rx_policy::LimitMode;
 use crate::tap_io::MAX_BATCH;
 
+/// With more, a few stray frames would keep a CPU busy for good.
 const MAX_BUSY_POLL: Duration = Duration::from_secs(1);
 
 #[derive(Clone, Debug, PartialEq, Eq)]

@@ -1,4 +1,4 @@
-//! A validated description of the backend to run.
+//! What the command line asks for, once `cli` has checked it. `setup` resolves each `auto` in it.
 
 use std::num::NonZeroU8;
 use std::os::fd::RawFd;

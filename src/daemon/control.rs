@@ -1,4 +1,7 @@
-//! The control thread's loop: signals, the front end, news from workers, statistics and requests.
+//! The control thread's loop: signals, the front end, changes in the workers and the link, and
+//! readers of statistics.
+//!
+//! Invariant: it waits only in `poll`, or with a timeout, so no peer can keep it from the others.
 
 use std::io::{self, Write};
 use std::os::fd::AsFd;
@@ -19,10 +22,11 @@ use crate::rx_policy::Rules;
 use crate::stats::{Modes, Report};
 use crate::vhost::{Connection, Device, Progress};
 
-/// The time between looks at something that cannot be waited for.
+/// The time between looks at something that cannot be waited for: too short for a person to notice,
+/// and long enough to cost nothing.
 const RETRY_MS: u8 = 50;
 /// The longest that a reader of statistics can hold up this thread with each write.
-const STATS_PATIENCE: Duration = Duration::from_millis(200);
+const STATS_TIMEOUT: Duration = Duration::from_millis(200);
 
 pub struct Control {
     pub device: Device,
@@ -35,7 +39,7 @@ pub struct Control {
     /// That of the backends whose counters this one carries on.
     pub earlier_uptime: Duration,
     signals: SignalFd,
-    news: Arc<EventFd>,
+    status_event: Arc<EventFd>,
     /// The vhost-user socket or another stays readable although nothing can be done.
     front_end_blocked: bool,
     listeners_blocked: bool,
@@ -61,7 +65,7 @@ impl Control {
         rules: Rules,
         sockets: Sockets,
         signals: SignalFd,
-        news: Arc<EventFd>,
+        status_event: Arc<EventFd>,
     ) -> Self {
         Self {
             device,
@@ -73,7 +77,7 @@ impl Control {
             started: Instant::now(),
             earlier_uptime: Duration::ZERO,
             signals,
-            news,
+            status_event,
             front_end_blocked: false,
             listeners_blocked: false,
             settling: false,
@@ -88,13 +92,13 @@ impl Control {
     pub fn resume(&mut self) -> Result<(), Error> {
         match &self.connection {
             Some(connection) => Ok(connection.resume(&mut self.device)?),
-            None => Ok(self.device.follow_nobody()?),
+            None => Ok(self.device.disconnect()?),
         }
     }
 
     /// Returns a connection on the `.admin` socket, or nothing once the backend should end.
     pub fn run_until_request(&mut self) -> Result<Option<UnixStream>, Error> {
-        self.follow_link();
+        self.update_link();
         loop {
             if self.connection.is_none() {
                 self.connect();
@@ -109,10 +113,10 @@ impl Control {
                 match source {
                     Source::Signal => return self.stop().map(|()| None),
                     Source::Workers => {
-                        self.news.read().map_err(io::Error::from)?;
-                        self.device.follow_workers()?;
+                        self.status_event.read().map_err(io::Error::from)?;
+                        self.device.apply_worker_status()?;
                     }
-                    Source::Link => self.follow_link(),
+                    Source::Link => self.update_link(),
                     Source::Stats => self.send_stats()?,
                     Source::Admin => {
                         if let request @ Some(_) = self.accept(|sockets| &sockets.admin) {
@@ -125,7 +129,7 @@ impl Control {
         }
     }
 
-    pub fn is_told_to_stop(&self) -> bool {
+    pub fn has_signal(&self) -> bool {
         poll(&mut [PollFd::new(self.signals.as_fd(), PollFlags::POLLIN)], PollTimeout::ZERO)
             == Ok(1)
     }
@@ -133,14 +137,14 @@ impl Control {
     fn stop(&mut self) -> Result<(), Error> {
         log::info!("stopping on a signal");
         if self.connection.is_some() {
-            self.device.follow_nobody()?;
+            self.device.disconnect()?;
         }
         Ok(())
     }
 
-    fn follow_link(&mut self) {
-        let link = self.device.follow_link();
-        self.connection.iter().for_each(|connection| connection.follow_link(link));
+    fn update_link(&mut self) {
+        let link = self.device.update_link();
+        self.connection.iter().for_each(|connection| connection.update_link(link));
     }
 
     fn wait(&mut self) -> io::Result<Vec<Source>> {
@@ -155,8 +159,8 @@ impl Control {
         let Sockets { stats, admin, .. } = &self.sockets;
         let sources = [
             (Source::Signal, Some(self.signals.as_fd())),
-            (Source::Workers, Some(self.news.as_fd())),
-            (Source::Link, Some(self.device.link_news())),
+            (Source::Workers, Some(self.status_event.as_fd())),
+            (Source::Link, Some(self.device.link_events())),
             (Source::Stats, stats.as_ref().filter(|_| listening).map(AsFd::as_fd)),
             // A request would resume the workers.
             (
@@ -226,7 +230,7 @@ impl Control {
             }
         }
         // The workers let go of the guest's memory before the front end sees the socket close.
-        self.device.follow_nobody()?;
+        self.device.disconnect()?;
         self.connection = None;
         match (&self.sockets.front_ends, progress) {
             (FrontEnds::Once(_), Progress::Broken(_)) => Err(Error::FrontEnd),
@@ -255,7 +259,7 @@ impl Control {
         };
         let json = serde_json::to_vec(&report).map_err(io::Error::from)?;
         if let Err(error) =
-            reader.set_write_timeout(Some(STATS_PATIENCE)).and_then(|()| reader.write_all(&json))
+            reader.set_write_timeout(Some(STATS_TIMEOUT)).and_then(|()| reader.write_all(&json))
         {
             log::debug!("cannot send statistics: {error}");
         }

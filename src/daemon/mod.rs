@@ -1,4 +1,11 @@
-//! x
+//! The running backend: it sets itself up, enters the sandbox, and serves one front end after
+//! another.
+//!
+//! `cli` calls [`serve`], whose thread becomes the control thread. That owns the sockets and the
+//! device's settings, and never touches a frame's payload.
+//!
+//! Invariant: all that needs privileges happens before the sandbox closes, and no front end is
+//! served before that.
 
 mod config;
 mod control;

@@ -1,4 +1,7 @@
-//! x
+//! Carries out what is asked on the `.admin` socket. `serve` calls it between two runs of the
+//! control thread's loop.
+//!
+//! Invariant: after a request that fails, the backend runs as before.
 
 use std::ops::ControlFlow;
 use std::os::unix::net::UnixStream;
@@ -14,7 +17,7 @@ use crate::vhost::{DeviceControl, Scope};
 pub fn serve(control: &mut Control, socket: &UnixStream) -> Result<ControlFlow<()>, Error> {
     let answer: Answer<()> = match admin::read_request(socket, control.user) {
         Ok((Request::Set(changes), _)) => {
-            control.device.pause(Scope::Everybody)?;
+            control.device.pause(Scope::AllPairs)?;
             changes.apply(&mut control.device.limits);
             Ok(control.resume()?)
         }

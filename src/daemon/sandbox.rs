@@ -1,4 +1,7 @@
-//! What the process gives up once it is set up. The restrictions on io_uring are in `tap::io`.
+//! What the process gives up once it is set up: its capabilities, and all but a few system calls.
+//!
+//! `setup` calls it. A new system call anywhere in the backend must be listed here, or it kills the
+//! process. The restrictions on io_uring are in `tap_io`.
 
 use std::collections::BTreeMap;
 
@@ -84,14 +87,14 @@ const DENIED: &[libc::c_long] = &[
     libc::SYS_open,
 ];
 
-/// Affects the calling thread and those that it starts. A backend that `dials` keeps
+/// Affects the calling thread and those that it starts. A backend that `connects` keeps
 /// `CAP_DAC_OVERRIDE` if it has it, to reach the socket of a QEMU that runs as another user.
-pub fn drop_capabilities(dials: bool) -> Result<()> {
+pub fn drop_capabilities(connects: bool) -> Result<()> {
     let mut kept: CapsHashSet = caps::read(None, CapSet::Effective)?;
     if kept.contains(&Capability::CAP_SETPCAP) {
         caps::clear(None, CapSet::Bounding)?;
     }
-    kept.retain(|capability| dials && *capability == Capability::CAP_DAC_OVERRIDE);
+    kept.retain(|capability| connects && *capability == Capability::CAP_DAC_OVERRIDE);
     caps::clear(None, CapSet::Ambient)?;
     caps::clear(None, CapSet::Inheritable)?;
     caps::set(None, CapSet::Effective, &kept)?;
@@ -99,7 +102,7 @@ pub fn drop_capabilities(dials: bool) -> Result<()> {
 }
 
 /// Sets `no_new_privs` and the allow-list on every thread. Any other call kills the process.
-pub fn restrict_system_calls(dials: bool) -> Result<()> {
+pub fn restrict_system_calls(connects: bool) -> Result<()> {
     let when = |argument, operator, value| -> Result<SeccompRule> {
         Ok(SeccompRule::new(vec![SeccompCondition::new(
             argument,
@@ -132,7 +135,7 @@ pub fn restrict_system_calls(dials: bool) -> Result<()> {
     for call in [libc::SYS_mmap, libc::SYS_mprotect] {
         rules.insert(call, vec![when(2, SeccompCmpOp::MaskedEq(int(libc::PROT_EXEC)), 0)?]);
     }
-    if dials {
+    if connects {
         rules.insert(libc::SYS_socket, one_of(0, &[int(libc::AF_UNIX)])?);
         rules.insert(libc::SYS_connect, Vec::new());
     }

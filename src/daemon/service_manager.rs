@@ -11,9 +11,9 @@ const TIMEOUT: Duration = Duration::from_secs(5);
 
 /// Its socket is connected at the start, since the sandbox would not allow that.
 #[derive(Default)]
-pub struct Manager(pub Option<UnixDatagram>);
+pub struct ServiceManager(pub Option<UnixDatagram>);
 
-impl Manager {
+impl ServiceManager {
     pub fn connect() -> Self {
         let Some(name) = std::env::var_os("NOTIFY_SOCKET") else { return Self(None) };
         let connect = || {
@@ -26,18 +26,18 @@ impl Manager {
             socket.set_write_timeout(Some(TIMEOUT))?;
             Ok(socket)
         };
-        Self(connect().inspect_err(complain).ok())
+        Self(connect().inspect_err(warn).ok())
     }
 
-    pub fn tell(&self, news: &str) {
+    pub fn notify(&self, state: &str) {
         if let Some(Err(error)) =
-            self.0.as_ref().map(|socket| socket.send(format!("{news}\n").as_bytes()))
+            self.0.as_ref().map(|socket| socket.send(format!("{state}\n").as_bytes()))
         {
-            complain(&error);
+            warn(&error);
         }
     }
 }
 
-fn complain(error: &io::Error) {
+fn warn(error: &io::Error) {
     log::warn!("cannot reach the service manager: {error}");
 }

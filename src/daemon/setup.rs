@@ -1,4 +1,7 @@
-//! Everything that needs privileges, in order, and then their surrender.
+//! The start of a backend: the sockets, the TAP, the workers, and then the sandbox. A successor in
+//! a take-over shares its later steps.
+//!
+//! Invariant: a start that fails leaves an existing TAP's link and qdiscs as they were.
 
 use std::io;
 use std::sync::Arc;
@@ -12,7 +15,7 @@ use super::control::{Control, modes_under};
 use super::socket::{FrontEnds, Sockets};
 use super::{Config, Error, sandbox};
 use crate::diagnosis::{self, Severity};
-use crate::logging::Journal;
+use crate::logging::LogWriter;
 use crate::offload::Coalescing;
 use crate::packet::Offloads;
 use crate::rate_limit::{LimitChanges, Limits};
@@ -33,7 +36,7 @@ pub fn start(
     let sockets = Sockets::open(config, &mut inherited)?;
     let mut tap = Tap::open(&config.tap, config.backpressure, &mut inherited)?;
     worker::check_cpus(tap.queues().len(), &config.cpus)?;
-    tap.rehearse(&config.queueing)?;
+    tap.dry_run(&config.queueing)?;
     let engine = engine(config, &tap)?;
     tap.prepare()?;
     let (settings, card) = resolve(config, &tap, engine)?;
@@ -44,12 +47,12 @@ pub fn start(
     let mut control = assemble(config, sockets, tap, card, &settings, signals, None)?;
     control.resume()?;
     close_sandbox(config, &control)?;
-    control.sockets.manager.tell("READY=1");
+    control.sockets.manager.notify("READY=1");
     Ok(control)
 }
 
-fn dials(sockets: &Sockets) -> bool {
-    matches!(sockets.front_ends, FrontEnds::Dialling(_))
+fn connects(sockets: &Sockets) -> bool {
+    matches!(sockets.front_ends, FrontEnds::Connecting(_))
 }
 
 /// Starts all threads. Capabilities belong to threads, so it gives those up first.
@@ -67,13 +70,15 @@ pub fn assemble(
     let modes = modes(config, settings, tap.backpressure() == Backpressure::On);
     log_start(&tap, &modes_under(&modes, settings.rules, &limits))?;
     if config.sandbox {
-        sandbox::drop_capabilities(dials(&sockets)).map_err(Error::Sandbox)?;
+        sandbox::drop_capabilities(connects(&sockets)).map_err(Error::Sandbox)?;
     }
-    Journal::start_thread()?;
-    let news = Arc::new(EventFd::from_flags(EfdFlags::EFD_CLOEXEC).map_err(io::Error::from)?);
+    LogWriter::start_thread()?;
+    let status_event =
+        Arc::new(EventFd::from_flags(EfdFlags::EFD_CLOEXEC).map_err(io::Error::from)?);
     let queues = tap.queues().iter().enumerate();
-    let workers = queues
-        .map(|(pair, queue)| Worker::spawn(pair, queue.clone(), settings.clone(), news.clone()));
+    let workers = queues.map(|(pair, queue)| {
+        Worker::spawn(pair, queue.clone(), settings.clone(), status_event.clone())
+    });
     let workers = workers.collect::<Result<_, _>>()?;
     Ok(Control::new(
         Device::new(tap, card, workers, settings.coalescing, limits),
@@ -81,13 +86,13 @@ pub fn assemble(
         settings.rules,
         sockets,
         signals,
-        news,
+        status_event,
     ))
 }
 
 pub fn close_sandbox(config: &Config, control: &Control) -> Result<(), Error> {
     if config.sandbox {
-        sandbox::restrict_system_calls(dials(&control.sockets)).map_err(Error::Sandbox)?;
+        sandbox::restrict_system_calls(connects(&control.sockets)).map_err(Error::Sandbox)?;
     }
     Ok(())
 }

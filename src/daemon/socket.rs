@@ -1,4 +1,7 @@
 //! The Unix sockets: listening on a path, connecting to one, or inheriting one.
+//!
+//! Invariant: the backend removes or replaces a file only if that is a socket of its own, or one on
+//! which no one listens.
 
 use std::ffi::OsStr;
 use std::fs::{self, Permissions};
@@ -15,7 +18,7 @@ use nix::sys::stat::{Mode, umask};
 use nix::unistd::{Gid, Uid};
 use serde_bytes::ByteBuf;
 
-use super::service_manager::Manager;
+use super::service_manager::ServiceManager;
 use super::{Config, Endpoint, Error};
 use crate::admin::{Files, admin_path, stats_path};
 use crate::sys::Inherited;
@@ -27,7 +30,7 @@ pub struct Listener {
     /// The path, and the inode that shows whether the file is still ours.
     file: Option<(PathBuf, u64)>,
     /// During a take-over, another process is in charge of the file.
-    in_charge: bool,
+    owns_file: bool,
 }
 
 impl Listener {
@@ -60,7 +63,7 @@ impl Listener {
                 std::path::absolute(path).map_err(failed)?,
                 fs::metadata(path).map_err(failed)?.ino(),
             )),
-            in_charge: true,
+            owns_file: true,
         };
         listener.socket.set_nonblocking(true).map_err(failed)?;
         if let Some(group) = group {
@@ -91,7 +94,7 @@ impl Listener {
                 .as_ref()
                 .map(|(path, inode)| (path_of(path), *inode))
                 .filter(is_theirs),
-            in_charge: false,
+            owns_file: false,
         })
     }
 
@@ -118,7 +121,7 @@ impl AsFd for Listener {
 impl Drop for Listener {
     fn drop(&mut self) {
         if let Some((path, inode)) = &self.file
-            && self.in_charge
+            && self.owns_file
             && fs::symlink_metadata(path).is_ok_and(|file| file.ino() == *inode)
             && let Err(error) = fs::remove_file(path)
         {
@@ -130,7 +133,7 @@ impl Drop for Listener {
 /// The source of front ends.
 pub enum FrontEnds {
     Listening(Listener),
-    Dialling(PathBuf),
+    Connecting(PathBuf),
     /// A connected socket, until it has been handed out.
     Once(Option<UnixStream>),
 }
@@ -143,7 +146,7 @@ impl FrontEnds {
     ) -> Result<Self, Error> {
         match endpoint {
             Endpoint::Listen(path) => Listener::bind(path, group).map(Self::Listening),
-            Endpoint::Connect(path) => Ok(Self::Dialling(path.clone())),
+            Endpoint::Connect(path) => Ok(Self::Connecting(path.clone())),
             Endpoint::Inherited(fd) => inherited
                 .take(*fd)
                 .and_then(Self::inherit)
@@ -159,7 +162,7 @@ impl FrontEnds {
             let socket = UnixListener::from(socket);
             socket.local_addr()?;
             socket.set_nonblocking(true)?;
-            return Ok(Self::Listening(Listener { socket, file: None, in_charge: true }));
+            return Ok(Self::Listening(Listener { socket, file: None, owns_file: true }));
         }
         let stream = UnixStream::from(socket);
         stream.peer_addr()?;
@@ -172,7 +175,7 @@ impl FrontEnds {
             Self::Listening(listener) => {
                 listener.socket.local_addr().ok()?.as_pathname().map(Into::into)
             }
-            Self::Dialling(path) => Some(path.clone()),
+            Self::Connecting(path) => Some(path.clone()),
             Self::Once(_) => None,
         }
     }
@@ -181,13 +184,13 @@ impl FrontEnds {
     pub fn next(&mut self) -> io::Result<Option<UnixStream>> {
         match self {
             Self::Listening(listener) => listener.accept(),
-            Self::Dialling(path) => dial(path),
+            Self::Connecting(path) => connect(path),
             Self::Once(stream) => Ok(stream.take()),
         }
     }
 }
 
-fn dial(path: &Path) -> io::Result<Option<UnixStream>> {
+fn connect(path: &Path) -> io::Result<Option<UnixStream>> {
     let flags = SockFlag::SOCK_CLOEXEC | SockFlag::SOCK_NONBLOCK;
     let stream = socket::socket(AddressFamily::Unix, SockType::Stream, flags, None)?;
     match socket::connect(stream.as_raw_fd(), &UnixAddr::new(path)?) {
@@ -210,7 +213,7 @@ pub struct Sockets {
     pub front_ends: FrontEnds,
     pub stats: Option<Listener>,
     pub admin: Option<Listener>,
-    pub manager: Manager,
+    pub manager: ServiceManager,
 }
 
 impl Sockets {
@@ -227,7 +230,7 @@ impl Sockets {
             }
             admin => admin?,
         };
-        Ok(Self { front_ends, stats, admin, manager: Manager::connect() })
+        Ok(Self { front_ends, stats, admin, manager: ServiceManager::connect() })
     }
 
     pub fn save(&self, files: &mut Files) -> io::Result<SavedSockets> {
@@ -257,15 +260,17 @@ impl Sockets {
         };
         Ok(Self {
             front_ends: restore(&saved.front_ends)?
-                .map_or(FrontEnds::Dialling(path.into()), FrontEnds::Listening),
+                .map_or(FrontEnds::Connecting(path.into()), FrontEnds::Listening),
             stats: restore(&saved.stats)?,
             admin: restore(&saved.admin)?,
-            manager: Manager(files.take_any(saved.manager)?.map(|file| OwnedFd::from(file).into())),
+            manager: ServiceManager(
+                files.take_any(saved.manager)?.map(|file| OwnedFd::from(file).into()),
+            ),
         })
     }
 
     /// Whether this process removes their files when it ends.
-    pub fn set_in_charge(&mut self, in_charge: bool) {
+    pub fn set_owns_files(&mut self, owns_file: bool) {
         let listening = if let FrontEnds::Listening(listener) = &mut self.front_ends {
             Some(listener)
         } else {
@@ -273,7 +278,7 @@ impl Sockets {
         };
         for listener in [listening, self.stats.as_mut(), self.admin.as_mut()].into_iter().flatten()
         {
-            listener.in_charge = in_charge;
+            listener.owns_file = owns_file;
         }
     }
 }

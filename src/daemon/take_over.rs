@@ -1,4 +1,8 @@
-//! x
+//! What each side of a take-over does between the steps of [`crate::take_over`], which has the
+//! overview.
+//!
+//! `requests` calls [`hand_over`] in the running backend, and `serve` calls [`take_over`] in its
+//! successor.
 
 use std::io::{self, Write};
 use std::path::Path;
@@ -26,7 +30,7 @@ pub fn hand_over(
     pid: i32,
 ) -> Result<io::Result<()>, Error> {
     // The workers hold the locks of their rings, so they pause for as long as saving takes.
-    control.device.pause(Scope::Everybody)?;
+    control.device.pause(Scope::AllPairs)?;
     let saved = save(control);
     control.resume()?;
     let ready = saved.and_then(|(state, files)| successor.send_control_state(state, &files));
@@ -34,17 +38,17 @@ pub fn hand_over(
         return Ok(ready);
     }
 
-    let pairs = control.device.unload()?;
+    let pairs = control.device.take_snapshot()?;
     let debt = |bucket: Option<&Bucket>| Some(bucket?.debt(Instant::now()));
     let debts = control.device.limits.buckets().map(|bucket| debt(bucket).unwrap_or_default());
     let state = DataState { pairs, debts };
     if let Err(error) = successor.send_data_state(&state) {
-        control.device.load(state.pairs)?;
+        control.device.restore_snapshot(state.pairs)?;
         control.resume()?;
         return Ok(Err(error));
     }
-    control.sockets.set_in_charge(false);
-    control.sockets.manager.tell(&format!("MAINPID={pid}"));
+    control.sockets.set_owns_files(false);
+    control.sockets.manager.notify(&format!("MAINPID={pid}"));
     log::info!("process {pid} has taken over");
     Ok(Ok(()))
 }
@@ -81,15 +85,15 @@ pub fn take_over(config: &Config, path: &Path, signals: SignalFd) -> Result<Cont
     setup::close_sandbox(config, &control)?;
 
     // From here to `resume`, no frame moves.
-    load(&mut control, predecessor.receive_data_state()?, state.limits)?;
+    restore_data(&mut control, predecessor.receive_data_state()?, state.limits)?;
     // Later, a signal would end the only backend that is left.
-    if control.is_told_to_stop() {
+    if control.has_signal() {
         return Err(Error::Interrupted);
     }
     predecessor.relieve()?;
-    control.sockets.set_in_charge(true);
+    control.sockets.set_owns_files(true);
     control.earlier_uptime = state.uptime;
-    control.device.take_charge(state.device)?;
+    control.device.take_ownership(state.device)?;
     control.resume()?;
     // There need not be anyone who reads it.
     let _ = writeln!(io::stdout(), "{}", std::process::id());
@@ -107,8 +111,12 @@ fn check_same_device(config: &Config, tap: &Tap) -> Result<(), Error> {
 }
 
 /// `limits` are the predecessor's. As with `set`, another rate starts without a debt.
-fn load(control: &mut Control, state: DataState, limits: LimitChanges) -> Result<(), Error> {
-    control.device.load(state.pairs)?;
+fn restore_data(
+    control: &mut Control,
+    state: DataState,
+    limits: LimitChanges,
+) -> Result<(), Error> {
+    control.device.restore_snapshot(state.pairs)?;
     let earlier = [limits.to_guest, limits.from_guest].into_iter().zip(state.debts);
     for (bucket, (setting, debt)) in control.device.limits.buckets().into_iter().zip(earlier) {
         if let Some(same) = bucket.filter(|new| setting == Some(RateSetting::Limit(new.rate))) {

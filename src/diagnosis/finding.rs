@@ -1,4 +1,6 @@
-//! x
+//! One result of the diagnosis: what is wrong, and the command that fixes it.
+//!
+//! Invariant: a name from outside is quoted wherever it goes into a command.
 
 use std::fmt::{self, Display, Formatter};
 

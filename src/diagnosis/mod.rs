@@ -1,5 +1,10 @@
-//! Whether backpressure works on this host and device. `check` prints the findings, and the
-//! backend logs those about its device's settings when it starts. Nothing here changes anything.
+//! Finds what keeps backpressure from working on this host and device, or frames from reaching the
+//! guest.
+//!
+//! The `check` command prints the findings. The `daemon` logs those about its device's settings
+//! when it starts.
+//!
+//! Invariant: nothing here changes anything.
 
 mod finding;
 mod path;

@@ -6,7 +6,7 @@ use super::finding::{Finding, advice, is_privileged, problem, quoted};
 use crate::netlink::{Link, Qdisc};
 use crate::tap::{FIFO_FRAMES, SHORT_RING, STOCK_RING, is_stock};
 
-/// A ring up to this long is not worth a remark.
+/// A ring up to this long is not worth a remark: it hides no more than a guest's own ring does.
 const LONG_RING: u32 = 256;
 /// Linux 7.3 can wake the queue of such a ring while it is still full. See `docs/queues.md`.
 const LOSSY_RINGS: [u32; 4] = [2, 3, 32, 33];

@@ -8,20 +8,21 @@ use std::time::{Duration, Instant};
 
 use log::Level;
 
-use super::writer::{Journal, Suppressed};
+use super::writer::{LogWriter, Suppressed};
 
+/// The defaults of Linux's `printk_ratelimit`: ten lines in five seconds.
 const LINES: u32 = 10;
 const PERIOD: Duration = Duration::from_secs(5);
 
 /// Lets a few lines through in each period. The number of the rest is logged when that ends.
 #[derive(Debug)]
-pub struct Throttle {
+pub struct LogLimiter {
     period_start: Cell<Instant>,
     lines: Cell<u32>,
     suppressed: Arc<Suppressed>,
 }
 
-impl Throttle {
+impl LogLimiter {
     /// Each line starts with `subject`.
     pub fn new(subject: String) -> Self {
         Self {
@@ -56,7 +57,7 @@ impl Throttle {
             return true;
         }
         if self.suppressed.count.fetch_add(1, Relaxed) == 0 {
-            Journal::remind(self.period_start.get() + PERIOD, self.suppressed.clone());
+            LogWriter::remind(self.period_start.get() + PERIOD, self.suppressed.clone());
         }
         false
     }
@@ -68,10 +69,10 @@ mod tests {
 
     #[test]
     fn each_period_has_its_lines() {
-        let (throttle, now) = (Throttle::new(String::new()), Instant::now());
+        let (limiter, now) = (LogLimiter::new(String::new()), Instant::now());
         for time in [now, now + PERIOD] {
-            assert_eq!((0..25).filter(|_| throttle.admit(time)).count(), 10);
+            assert_eq!((0..25).filter(|_| limiter.admit(time)).count(), 10);
         }
-        assert_eq!(throttle.suppressed.count.load(Relaxed), 30);
+        assert_eq!(limiter.suppressed.count.load(Relaxed), 30);
     }
 }

@@ -1,7 +1,11 @@
-//! x
+//! The log. `cli` installs [`LogWriter`] behind the `log` crate, and all code that a guest or a
+//! front end can make log uses a [`LogLimiter`].
+//!
+//! Invariant: logging never makes a worker or the control thread wait, and each line that is left
+//! out is counted.
 
 mod limiter;
 mod writer;
 
-pub use limiter::Throttle;
-pub use writer::Journal;
+pub use limiter::LogLimiter;
+pub use writer::LogWriter;

@@ -8,9 +8,10 @@ use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 use std::thread;
 use std::time::{Duration, Instant};
 
+/// The lines that may wait for standard error: the bursts of 25 limiters at once.
 const LINES: usize = 256;
 /// How long the last lines may hold up the end of the process.
-const PATIENCE: Duration = Duration::from_secs(1);
+const TIMEOUT: Duration = Duration::from_secs(1);
 
 static QUEUE: OnceLock<SyncSender<Entry>> = OnceLock::new();
 static LOST: AtomicU64 = AtomicU64::new(0);
@@ -23,7 +24,7 @@ enum Entry {
     Flush(SyncSender<()>),
 }
 
-/// The lines about one subject that were left out, and have not been owned up to.
+/// The lines about one subject that were left out, and whose number has not been logged yet.
 #[derive(Debug)]
 pub struct Suppressed {
     pub subject: String,
@@ -31,15 +32,15 @@ pub struct Suppressed {
 }
 
 /// Each write is one line.
-pub struct Journal;
+pub struct LogWriter;
 
-impl Journal {
+impl LogWriter {
     pub fn start_thread() -> io::Result<()> {
         let (queue, entries) = mpsc::sync_channel(LINES);
         thread::Builder::new().name("vut-log".into()).spawn(move || write_entries(&entries))?;
         QUEUE.get_or_init(|| queue);
         // The thread must be past its own set-up before the sandbox closes.
-        Self::settle();
+        Self::drain();
         Ok(())
     }
 
@@ -54,16 +55,16 @@ impl Journal {
     }
 
     /// Waits a moment for all lines to be written, also those that are not yet due.
-    pub fn settle() {
-        own_up(|_| true);
+    pub fn drain() {
+        report_suppressed(|_| true);
         let (done, written) = mpsc::sync_channel(1);
         if QUEUE.get().is_some_and(|queue| queue.try_send(Entry::Flush(done)).is_ok()) {
-            let _ = written.recv_timeout(PATIENCE);
+            let _ = written.recv_timeout(TIMEOUT);
         }
     }
 }
 
-impl Write for Journal {
+impl Write for LogWriter {
     fn write(&mut self, line: &[u8]) -> io::Result<usize> {
         let taken = match QUEUE.get() {
             Some(queue) => queue.try_send(Entry::Line(line.into())).is_ok(),
@@ -79,7 +80,7 @@ impl Write for Journal {
 }
 
 /// Logs the reminders that are `due`, and returns the time of the next.
-fn own_up(due: impl Fn(Instant) -> bool) -> Option<Instant> {
+fn report_suppressed(due: impl Fn(Instant) -> bool) -> Option<Instant> {
     let mut reminders = REMINDERS.lock().unwrap_or_else(PoisonError::into_inner);
     for (_, suppressed) in reminders.extract_if(.., |(at, _)| due(*at)) {
         if let count @ 1.. = suppressed.count.swap(0, Relaxed) {
@@ -92,7 +93,7 @@ fn own_up(due: impl Fn(Instant) -> bool) -> Option<Instant> {
 fn write_entries(entries: &Receiver<Entry>) {
     let mut reported = 0;
     loop {
-        let next = own_up(|at| at <= Instant::now());
+        let next = report_suppressed(|at| at <= Instant::now());
         let entry = entries.try_recv().or_else(|_| {
             let lost = LOST.load(Relaxed);
             if lost > reported {

@@ -1,4 +1,8 @@
-//! A device's link, qdiscs and routes, over rtnetlink.
+//! A device's link, qdiscs and routes, over rtnetlink (rtnetlink(7)). `tap` changes them, and
+//! `diagnosis` reads them.
+//!
+//! Invariant: a reply is read to its end, and a part of it that cannot be parsed costs only that
+//! part.
 
 mod link;
 mod qdisc;

@@ -1,4 +1,4 @@
-//! x
+//! What `--coalesce` covers on this kernel, and which offloads the TAP is given for it.
 
 use crate::packet::Offloads;
 use crate::rx_policy::Gso;

@@ -3,7 +3,7 @@
 use arbitrary::Unstructured;
 use etherparse::{PacketBuilder, SlicedPacket, TransportSlice, VlanId};
 
-use super::{Coalescing, Frames, Merger, Role, Span, Splitter};
+use super::{Coalescing, Frames, Merger, Role, Segmenter, Span};
 use crate::fuzzing::next;
 use crate::packet::{HEADER_LEN, Header, Layout, Offloads};
 use crate::tap_io::MAX_BATCH;
@@ -39,12 +39,12 @@ fn segment(flow: u8, number: u8, payload: &[u8]) -> Vec<u8> {
 
 /// The parts of `frame` for a guest without offloads, without their headers.
 fn split(mut frame: Vec<u8>) -> Vec<Vec<u8>> {
-    let (mut splitter, mut parts) = (Splitter::default(), Vec::new());
+    let (mut segmenter, mut parts) = (Segmenter::default(), Vec::new());
     loop {
-        let part = splitter.part(&mut frame, Offloads::empty());
+        let part = segmenter.part(&mut frame, Offloads::empty());
         parts.push(part.get(HEADER_LEN..).unwrap_or_default().to_vec());
-        if splitter.advance() {
-            assert_eq!(splitter.take_added(), parts.len() - 1);
+        if segmenter.advance() {
+            assert_eq!(segmenter.take_added(), parts.len() - 1);
             return parts;
         }
     }
@@ -97,9 +97,9 @@ pub fn offloads(input: &[u8]) {
         for (part, original) in parts.iter().zip(&originals) {
             let (layout, mut expected) = (Layout::of(original).unwrap(), original.clone());
             if layout.has_free_id(original) {
-                let mut marks = layout.marks(original);
-                marks.id = layout.marks(part).id;
-                layout.stamp(original, &mut expected, marks, original.len() - layout.len);
+                let mut fields = layout.fields(original);
+                fields.id = layout.fields(part).id;
+                layout.write_headers(original, &mut expected, fields, original.len() - layout.len);
             }
             assert_eq!(*part, expected);
         }

@@ -9,7 +9,9 @@
 use std::ops::Range;
 
 use super::coalescing::Coalescing;
-use crate::packet::{HEADER_LEN, Header, Layout, Marks, Segmentation, Sum, TcpFlags, Transport};
+use crate::packet::{
+    HEADER_LEN, Header, Layout, SegmentFields, Segmentation, Sum, TcpFlags, Transport,
+};
 use crate::tap_io::MAX_BATCH;
 
 /// Room for the guest's header, Ethernet with two tags, IPv6, and TCP with all options.
@@ -18,7 +20,7 @@ const HEAD: usize = HEADER_LEN + 22 + 40 + 60;
 const MAX_RUN: usize = 65_535;
 /// Linux raises a shorter TCP segment size to this.
 const MIN_TCP_SEGMENT: usize = 8;
-/// Twice the most flows in a batch.
+/// The places in the hash table of flows. It is never over half full, so a search ends soon.
 const TABLE: usize = 2 * MAX_BATCH as usize;
 
 /// A batch of frames in the guest's memory, each behind the guest's header.
@@ -74,7 +76,7 @@ struct Run<'e> {
     size: usize,
     payload: usize,
     /// What the next frame must have.
-    marks: Marks,
+    fields: SegmentFields,
     /// Its last frame was short or pushed, so it takes no more.
     closing_flags: Option<TcpFlags>,
 }
@@ -84,10 +86,10 @@ impl<'e> Run<'e> {
     fn like(first: &'e Entry, coalescing: Coalescing) -> Option<Self> {
         let template = first.headers();
         let layout = Layout::of(template).filter(Layout::is_plain)?;
-        let (size, marks) = (first.len - layout.len, layout.marks(template));
+        let (size, fields) = (first.len - layout.len, layout.fields(template));
         let suitable = match layout.transport {
             Transport::Tcp => {
-                marks.flags - TcpFlags::ECE == TcpFlags::ACK && size >= MIN_TCP_SEGMENT
+                fields.flags - TcpFlags::ECE == TcpFlags::ACK && size >= MIN_TCP_SEGMENT
             }
             Transport::Udp => size > 0 && layout.checksum(template) != [0; 2],
         };
@@ -97,28 +99,31 @@ impl<'e> Run<'e> {
             pseudo_header: layout.pseudo_header(template),
             size,
             payload: 0,
-            marks,
+            fields,
             closing_flags: None,
         })
     }
 
     /// The payload's length and the marks of `entry`, if its headers are those of the next segment.
-    fn admits(&self, entry: &Entry) -> Option<(usize, Marks)> {
+    fn admits(&self, entry: &Entry) -> Option<(usize, SegmentFields)> {
         let (layout, headers) = (self.layout, entry.headers().get(..self.layout.len)?);
-        let (payload, own) = (entry.len - layout.len, layout.marks(headers));
+        let (payload, own) = (entry.len - layout.len, layout.fields(headers));
         if self.closing_flags.is_some()
             || !(1..=self.size).contains(&payload)
             || layout.len + self.payload + payload > MAX_RUN
         {
             return None;
         }
-        let id = if layout.has_free_id(self.template) { own.id } else { self.marks.id };
-        let marks =
-            Marks { id, flags: self.marks.flags | own.flags & TcpFlags::LAST, ..self.marks };
+        let id = if layout.has_free_id(self.template) { own.id } else { self.fields.id };
+        let fields = SegmentFields {
+            id,
+            flags: self.fields.flags | own.flags & TcpFlags::LAST,
+            ..self.fields
+        };
         let mut expected = [0; HEAD];
-        layout.stamp(self.template, &mut expected, marks, payload);
+        layout.write_headers(self.template, &mut expected, fields, payload);
         layout.set_checksum(&mut expected, layout.checksum(headers));
-        (*headers == expected[..layout.len]).then_some((payload, marks))
+        (*headers == expected[..layout.len]).then_some((payload, fields))
     }
 
     /// Whether the checksum that the kernel will make is the one that the frame would have had.
@@ -137,11 +142,11 @@ impl<'e> Run<'e> {
             .is_right()
     }
 
-    fn add(&mut self, payload: usize, marks: Marks) {
+    fn add(&mut self, payload: usize, fields: SegmentFields) {
         self.payload += payload;
-        self.marks = marks.after(payload);
-        if payload < self.size || marks.flags.intersects(TcpFlags::LAST) {
-            self.closing_flags = Some(marks.flags);
+        self.fields = fields.after(payload);
+        if payload < self.size || fields.flags.intersects(TcpFlags::LAST) {
+            self.closing_flags = Some(fields.flags);
         }
     }
 
@@ -149,9 +154,9 @@ impl<'e> Run<'e> {
     fn finish(self, to: &mut [u8]) {
         let Self { layout, template, size, payload, .. } = self;
         let (header, headers) = to.split_at_mut(HEADER_LEN);
-        let first = layout.marks(template);
-        let marks = Marks { flags: self.closing_flags.unwrap_or(first.flags), ..first };
-        layout.stamp(template, headers, marks, payload);
+        let first = layout.fields(template);
+        let fields = SegmentFields { flags: self.closing_flags.unwrap_or(first.flags), ..first };
+        layout.write_headers(template, headers, fields, payload);
         layout.set_checksum(headers, (self.pseudo_header + layout.pseudo_length(payload)).fold());
         let segmentation = Segmentation { offload: layout.offload(), size };
         let asked = Header::for_checksum(layout.partial_checksum());
@@ -231,7 +236,7 @@ impl Merger {
         let mut next = Some(first);
         while let Some(index) = next {
             let entry = &self.entries[index];
-            let Some((len, marks)) = run.admits(entry) else { break };
+            let Some((len, fields)) = run.admits(entry) else { break };
             let place = payload_at + run.payload..payload_at + run.payload + len;
             if self.merged.len() < place.end {
                 self.merged.resize(place.end, 0);
@@ -242,7 +247,7 @@ impl Merger {
             if !run.has_right_checksum(header, entry.headers(), payload) {
                 break;
             }
-            run.add(len, marks);
+            run.add(len, fields);
             self.roles[index] = Role::Follows(first);
             next = entry.next;
         }

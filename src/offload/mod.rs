@@ -1,5 +1,10 @@
-//! Fewer, larger trips through the kernel: merging runs of frames from the guest, and cutting up
-//! large ones for it. It is pure logic on private memory.
+//! GRO and GSO in user space: merges runs of frames from the guest, and segments large frames for
+//! it, so that many frames share one system call or one io_uring request.
+//!
+//! `worker::tx` calls the [`Merger`], and `worker::rx` the [`Segmenter`]. Both work on private
+//! memory, and do no I/O.
+//!
+//! Invariant: the receiver gets the frames that it would have got without either.
 
 mod coalescing;
 #[cfg(any(test, fuzzing))]
@@ -9,4 +14,4 @@ mod split;
 
 pub use coalescing::Coalescing;
 pub use merge::{Frames, Merger, Role, Span};
-pub use split::Splitter;
+pub use split::Segmenter;

@@ -1,17 +1,19 @@
-//! Does for a guest what the TAP's header asks for and the guest cannot: it cuts a large frame into
-//! the segments that Linux would make, and completes checksums.
+//! Does for a guest what the TAP's header asks for and the guest cannot. It segments a large frame
+//! as Linux's `tcp_gso_segment` and `__udp_gso_segment` do, and completes checksums.
 //!
-//! A frame is cut where it lies, one segment at a time. The headers of each are written over the
-//! end of the one before, which has been delivered by then.
+//! A frame is segmented where it lies, one segment at a time. The headers of each are written over
+//! the end of the one before, which has been delivered by then.
 
-use crate::packet::{HEADER_LEN, Header, Layout, MAX_FRAME, Marks, Offloads, Sum, TcpFlags};
+use crate::packet::{
+    HEADER_LEN, Header, Layout, MAX_FRAME, Offloads, SegmentFields, Sum, TcpFlags,
+};
 
 /// It bounds the work that one frame can cause. Linux's least MSS gives some 1,800 segments.
 const MAX_SEGMENTS: usize = 2048;
 
 /// How far a frame has been cut.
 #[derive(Clone, Copy, Debug)]
-struct Cut {
+struct Progress {
     layout: Layout,
     pseudo_header: Sum,
     shared_sum: Sum,
@@ -19,11 +21,11 @@ struct Cut {
     size: usize,
     /// Where the present segment starts, its marks, and how many follow it.
     start: usize,
-    marks: Marks,
+    fields: SegmentFields,
     following: usize,
 }
 
-impl Cut {
+impl Progress {
     /// Returns `None` unless the frame is what its header says, and has few enough segments.
     fn begin(header: Header, ethernet: &[u8]) -> Option<Self> {
         let (segmentation, layout) = (header.segmentation()?, Layout::of(ethernet)?);
@@ -39,25 +41,26 @@ impl Cut {
             Some(_) => return None,
             None => layout.pseudo_header(ethernet),
         };
-        let (size, marks) = (segmentation.size, layout.marks(ethernet));
+        let (size, fields) = (segmentation.size, layout.fields(ethernet));
         let following = payload.saturating_sub(1) / size;
         let shared_sum = layout.shared_sum(ethernet);
-        let cut = Self { layout, pseudo_header, shared_sum, size, start: 0, marks, following };
-        (following < MAX_SEGMENTS).then_some(cut)
+        let progress =
+            Self { layout, pseudo_header, shared_sum, size, start: 0, fields, following };
+        (following < MAX_SEGMENTS).then_some(progress)
     }
 
     /// The present segment. Its checksum is complete, or `partial`.
     #[inline(never)]
     fn segment<'f>(&self, template: &[u8], frame: &'f mut [u8], partial: bool) -> &'f mut [u8] {
-        let Self { layout, mut marks, .. } = *self;
+        let Self { layout, mut fields, .. } = *self;
         let end = frame.len().min(self.start + HEADER_LEN + layout.len + self.size);
         let segment = &mut frame[self.start..end];
         let (header, ethernet) = segment.split_at_mut(HEADER_LEN);
         let (headers, payload) = ethernet.split_at_mut(layout.len);
         if self.following > 0 {
-            marks.flags -= TcpFlags::LAST;
+            fields.flags -= TcpFlags::LAST;
         }
-        layout.stamp(template, headers, marks, payload.len());
+        layout.write_headers(template, headers, fields, payload.len());
         let pseudo_header = self.pseudo_header + layout.pseudo_length(payload.len());
         if partial {
             layout.set_checksum(headers, pseudo_header.fold());
@@ -65,7 +68,7 @@ impl Cut {
         } else {
             let sum = Sum::of_payload(payload)
                 + self.shared_sum
-                + layout.stamped_sum(marks, payload.len());
+                + layout.varying_sum(fields, payload.len());
             layout.set_checksum(headers, never_zero(pseudo_header + sum));
             header.fill(0);
         }
@@ -91,23 +94,25 @@ fn complete_checksum(header: Header, frame: &mut [u8]) -> Option<()> {
 
 /// Works on the first frame of a queue. Frames have the TAP's header in front.
 #[derive(Debug, Default)]
-pub struct Splitter {
-    cut: Option<Cut>,
+pub struct Segmenter {
+    progress: Option<Progress>,
     /// The headers of the frame that is being cut.
     template: Vec<u8>,
     added: usize,
 }
 
-impl Splitter {
+impl Segmenter {
     /// The next part of `frame` for a guest with `offloads`. Until `advance` says that the frame is
     /// used up, each call must pass the same one. A frame that cannot be helped comes back as it is.
     #[inline]
     pub fn part<'f>(&mut self, frame: &'f mut [u8], offloads: Offloads) -> &'f mut [u8] {
-        if self.cut.is_none() && !Header::of(frame).suits(offloads) {
+        if self.progress.is_none() && !Header::of(frame).suits(offloads) {
             self.begin(frame);
         }
-        match &self.cut {
-            Some(cut) => cut.segment(&self.template, frame, offloads.contains(Offloads::CSUM)),
+        match &self.progress {
+            Some(progress) => {
+                progress.segment(&self.template, frame, offloads.contains(Offloads::CSUM))
+            }
             None => frame,
         }
     }
@@ -119,30 +124,31 @@ impl Splitter {
             return;
         }
         let ethernet = frame.get(HEADER_LEN..).unwrap_or_default();
-        self.cut = Cut::begin(header, ethernet);
-        if let Some(cut) = &self.cut {
-            ethernet[..cut.layout.len].clone_into(&mut self.template);
-            self.added += cut.following;
+        self.progress = Progress::begin(header, ethernet);
+        if let Some(progress) = &self.progress {
+            ethernet[..progress.layout.len].clone_into(&mut self.template);
+            self.added += progress.following;
         }
     }
 
     /// The present part has gone. Returns true if it was the last of its frame.
     #[inline]
     pub fn advance(&mut self) -> bool {
-        if let Some(cut) = self.cut.as_mut().filter(|cut| cut.following > 0) {
-            (cut.start, cut.marks) = (cut.start + cut.size, cut.marks.after(cut.size));
-            cut.following -= 1;
+        if let Some(progress) = self.progress.as_mut().filter(|progress| progress.following > 0) {
+            (progress.start, progress.fields) =
+                (progress.start + progress.size, progress.fields.after(progress.size));
+            progress.following -= 1;
             return false;
         }
-        self.cut = None;
+        self.progress = None;
         true
     }
 
     /// Adds to `parts` what is left of `frame`, in a form that suits any guest if it is being cut.
     pub fn finish(&mut self, frame: &mut [u8], parts: &mut Vec<Vec<u8>>) {
         loop {
-            parts.push(match &self.cut {
-                Some(cut) => cut.segment(&self.template, frame, false).into(),
+            parts.push(match &self.progress {
+                Some(progress) => progress.segment(&self.template, frame, false).into(),
                 None => frame.into(),
             });
             if self.advance() {
@@ -153,12 +159,12 @@ impl Splitter {
 
     /// Forgets the frame that is being cut.
     pub fn abandon(&mut self) {
-        self.cut = None;
+        self.progress = None;
     }
 
     /// The segments that are still to come after the present part.
     pub fn following(&self) -> usize {
-        self.cut.as_ref().map_or(0, |cut| cut.following)
+        self.progress.as_ref().map_or(0, |progress| progress.following)
     }
 
     /// By how many frames cutting has added to the count since the last call.

@@ -1,4 +1,4 @@
-//! Marks congestion in a frame's IP header.
+//! Marks congestion in a frame's IP header (RFC 3168), for `aqm`.
 
 use super::checksum::Sum;
 use super::network::{IpHeader, Network};

@@ -1,6 +1,6 @@
 //! Where the headers of a TCP or UDP frame lie, and the fields in which its segments differ.
 //!
-//! Merging and splitting share [`Layout::stamp`], so a frame is merged only if cutting would give
+//! Merging and splitting share [`Layout::write_headers`], so a frame is merged only if cutting would give
 //! it back.
 
 use etherparse::{
@@ -44,13 +44,13 @@ pub enum Transport {
 
 /// The fields that number a segment. Those that its protocols lack are zero.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Marks {
+pub struct SegmentFields {
     pub id: u16,
     pub sequence: u32,
     pub flags: TcpFlags,
 }
 
-impl Marks {
+impl SegmentFields {
     /// The marks of the next segment, after one with `len` bytes of payload.
     pub fn after(self, len: usize) -> Self {
         let sequence = self.sequence.wrapping_add(low_16(len).into());
@@ -170,31 +170,37 @@ impl Layout {
         }
     }
 
-    /// The sum of those that `stamp` sets.
-    pub fn stamped_sum(&self, marks: Marks, payload: usize) -> Sum {
+    /// The sum of those that `write_headers` sets.
+    pub fn varying_sum(&self, fields: SegmentFields, payload: usize) -> Sum {
         match self.transport {
             Transport::Tcp => {
-                Sum::of(&marks.sequence.to_be_bytes()) + Sum::of_number(marks.flags.bits().into())
+                Sum::of(&fields.sequence.to_be_bytes()) + Sum::of_number(fields.flags.bits().into())
             }
             Transport::Udp => self.pseudo_length(payload),
         }
     }
 
-    pub fn marks(&self, headers: &[u8]) -> Marks {
-        let mut marks = Marks::default();
+    pub fn fields(&self, headers: &[u8]) -> SegmentFields {
+        let mut fields = SegmentFields::default();
         if self.ip == Ip::V4 {
-            marks.id = u16::from_be_bytes(field(headers, self.network_at + 4));
+            fields.id = u16::from_be_bytes(field(headers, self.network_at + 4));
         }
         if self.transport == Transport::Tcp {
-            marks.sequence = u32::from_be_bytes(field(headers, self.transport_at + 4));
-            marks.flags = TcpFlags::from_bits_retain(headers[self.transport_at + 13]);
+            fields.sequence = u32::from_be_bytes(field(headers, self.transport_at + 4));
+            fields.flags = TcpFlags::from_bits_retain(headers[self.transport_at + 13]);
         }
-        marks
+        fields
     }
 
     /// Turns a copy of `template` into the headers of a segment with `payload` bytes, as Linux
     /// does, all but the transport's checksum.
-    pub fn stamp(&self, template: &[u8], headers: &mut [u8], marks: Marks, payload: usize) {
+    pub fn write_headers(
+        &self,
+        template: &[u8],
+        headers: &mut [u8],
+        fields: SegmentFields,
+        payload: usize,
+    ) {
         let (network, transport) = (self.network_at, self.transport_at);
         let length_from = |at: usize| low_16(self.len + payload - at).to_be_bytes();
         headers[..self.len].copy_from_slice(&template[..self.len]);
@@ -202,7 +208,7 @@ impl Layout {
             set(headers, network - 4, length_from(network - 2));
         }
         if self.ip == Ip::V4 {
-            let (len, id) = (length_from(network), marks.id.to_be_bytes());
+            let (len, id) = (length_from(network), fields.id.to_be_bytes());
             // It adds up the template, since reading back what was just written is slow.
             let old = &template[network..transport];
             let kept = Sum::of(&old[..2]) + Sum::of(&old[6..10]) + Sum::of(&old[12..]);
@@ -213,8 +219,8 @@ impl Layout {
             set(headers, network + 4, length_from(network + IPV6_LEN));
         }
         if self.transport == Transport::Tcp {
-            set(headers, transport + 4, marks.sequence.to_be_bytes());
-            headers[transport + 13] = marks.flags.bits();
+            set(headers, transport + 4, fields.sequence.to_be_bytes());
+            headers[transport + 13] = fields.flags.bits();
         } else {
             set(headers, transport + 4, length_from(transport));
         }

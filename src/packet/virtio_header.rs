@@ -1,4 +1,5 @@
-//! The virtio-net header in front of each frame, and the offloads that it can ask for.
+//! The virtio-net header in front of each frame (virtio 1.2, 5.1.6), and the offloads that it can
+//! ask for. The TAP uses the same header, with `IFF_VNET_HDR`.
 
 use virtio_bindings::virtio_net::{
     VIRTIO_NET_HDR_F_NEEDS_CSUM, VIRTIO_NET_HDR_GSO_ECN, VIRTIO_NET_HDR_GSO_NONE,

@@ -1,4 +1,4 @@
-//! x
+//! The limits that are in force, and the changes to them that options, `set` and a take-over bring.
 
 use std::sync::Arc;
 use std::time::Instant;

@@ -1,7 +1,7 @@
-//! A limit on the rate of one direction of the card, which all its pairs share.
+//! A token bucket whose tokens are time: a frame costs the time that it would take at the rate.
 //!
-//! The link's time is the currency. A worker reserves it in short slices, in turn with the others,
-//! and sleeps until its slice has passed. What a last frame costs beyond that comes off the next.
+//! A worker reserves that time in short slices, in turn with the others, and sleeps until its slice
+//! has passed. What a last frame costs beyond that comes off the next.
 
 use std::fmt::{self, Display, Formatter};
 use std::num::NonZeroU64;
@@ -11,6 +11,8 @@ use std::time::{Duration, Instant};
 
 use serde::{Deserialize, Serialize};
 
+/// The most that a worker reserves at a time. Less would cost more wake-ups, and more would let
+/// frames through in longer bursts.
 const SLICE: Duration = Duration::from_millis(1);
 const NANOS: u128 = 1_000_000_000;
 

@@ -1,6 +1,6 @@
-//! Turns a descriptor chain into checked slices of guest memory.
+//! Turns a descriptor chain (virtio 1.2, 2.7.5) into checked slices of guest memory, for `queue`.
 //!
-//! Each descriptor is read once. What the guest writes to it afterwards changes nothing.
+//! Invariant: each descriptor is read once. What the guest writes to it afterwards changes nothing.
 
 use std::collections::VecDeque;
 use std::ops::Range;
@@ -23,7 +23,7 @@ pub enum Access {
 
 /// What is wrong with a chain.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
-pub enum Defect {
+pub enum ChainError {
     #[error("a chain loops or has more than {MAX_DESCRIPTORS} descriptors")]
     TooLong,
     #[error(
@@ -42,7 +42,7 @@ pub enum Defect {
 
 /// A stretch of a buffer that lies in one memory region.
 #[derive(Clone, Copy)]
-pub struct Piece<'a> {
+pub struct GuestSlice<'a> {
     pub address: u64,
     pub bytes: VolatileSlice<'a>,
 }
@@ -51,10 +51,10 @@ pub struct Piece<'a> {
 #[derive(Clone, Copy, Debug)]
 pub struct Chain {
     pub head: u16,
-    pub pieces: usize,
+    pub slices: usize,
     pub len: usize,
     /// A chain with a defect has no pieces.
-    pub defect: Option<Defect>,
+    pub error: Option<ChainError>,
 }
 
 /// The rules for the chains of one ring.
@@ -67,19 +67,19 @@ pub struct Walker<'a> {
 }
 
 impl<'a> Walker<'a> {
-    /// Appends a chain's pieces to `pieces`.
+    /// Appends a chain's pieces to `slices`.
     pub fn walk(
         &self,
         head: u16,
         descriptors: impl Iterator<Item = Descriptor>,
-        pieces: &mut VecDeque<Piece<'a>>,
+        slices: &mut VecDeque<GuestSlice<'a>>,
     ) -> Chain {
-        let start = pieces.len();
-        match self.collect(descriptors, pieces) {
-            Ok(len) => Chain { head, pieces: pieces.len() - start, len, defect: None },
-            Err(defect) => {
-                pieces.truncate(start);
-                Chain { head, pieces: 0, len: 0, defect: Some(defect) }
+        let start = slices.len();
+        match self.collect(descriptors, slices) {
+            Ok(len) => Chain { head, slices: slices.len() - start, len, error: None },
+            Err(error) => {
+                slices.truncate(start);
+                Chain { head, slices: 0, len: 0, error: Some(error) }
             }
         }
     }
@@ -87,45 +87,45 @@ impl<'a> Walker<'a> {
     fn collect(
         &self,
         descriptors: impl Iterator<Item = Descriptor>,
-        pieces: &mut VecDeque<Piece<'a>>,
-    ) -> Result<usize, Defect> {
-        let max_pieces = pieces.len() + MAX_DESCRIPTORS;
+        slices: &mut VecDeque<GuestSlice<'a>>,
+    ) -> Result<usize, ChainError> {
+        let max_slices = slices.len() + MAX_DESCRIPTORS;
         let (mut len, mut count) = (0, 0_usize);
         for descriptor in descriptors {
             count += 1;
             if descriptor.is_write_only() == (self.access == Access::Read) {
-                return Err(Defect::WrongDirection);
+                return Err(ChainError::WrongDirection);
             }
-            self.resolve(&descriptor, pieces)?;
-            if pieces.len() > max_pieces {
-                return Err(Defect::TooLong);
+            self.resolve(&descriptor, slices)?;
+            if slices.len() > max_slices {
+                return Err(ChainError::TooLong);
             }
             len += descriptor.len() as usize;
             if !descriptor.has_next() {
                 return match self.access {
-                    Access::Write(least) if len < least => Err(Defect::TooSmall(len)),
+                    Access::Write(least) if len < least => Err(ChainError::TooSmall(len)),
                     _ => Ok(len),
                 };
             }
         }
         // The iterator gives up silently, before the descriptor that ends the chain.
-        Err(if count >= self.ring_size.into() { Defect::TooLong } else { Defect::Broken })
+        Err(if count >= self.ring_size.into() { ChainError::TooLong } else { ChainError::Broken })
     }
 
     fn resolve(
         &self,
         descriptor: &Descriptor,
-        pieces: &mut VecDeque<Piece<'a>>,
-    ) -> Result<(), Defect> {
+        slices: &mut VecDeque<GuestSlice<'a>>,
+    ) -> Result<(), ChainError> {
         let start = descriptor.addr().0;
-        let outside = Defect::OutsideMemory(start);
+        let outside = ChainError::OutsideMemory(start);
         let end = start.checked_add(descriptor.len().into()).ok_or(outside)?;
         if self.areas.iter().any(|area| start.max(area.start) < end.min(area.end)) {
-            return Err(Defect::OverlapsRing(start));
+            return Err(ChainError::OverlapsRing(start));
         }
         if start == end {
             // It counts as a piece, so that the limits on pieces also bound the work of walking.
-            pieces.push_back(Piece { address: 0, bytes: VolatileSlice::from(&mut [][..]) });
+            slices.push_back(GuestSlice { address: 0, bytes: VolatileSlice::from(&mut [][..]) });
         }
         let mut address = start;
         while address < end {
@@ -134,7 +134,7 @@ impl<'a> Walker<'a> {
             let len = (end - address).min(region.len() - offset.0);
             let count = usize::try_from(len).map_err(|_| outside)?;
             let bytes = region.get_slice(offset, count).map_err(|_| outside)?;
-            pieces.push_back(Piece { address, bytes });
+            slices.push_back(GuestSlice { address, bytes });
             address += len;
         }
         Ok(())

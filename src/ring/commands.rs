@@ -1,4 +1,5 @@
-//! The control ring: each chain holds a command, and then a byte for the answer.
+//! The control ring (virtio 1.2, 5.1.6.5): each chain holds a command, and then a byte for the
+//! answer. `vhost::commands` knows what the commands mean.
 //!
 //! It is served one command at a time, from its used index, so it has no state of its own.
 

@@ -1,4 +1,7 @@
-//! The dirty log of a live migration: one bit for each page of guest memory that was written.
+//! The dirty log of a live migration (vhost-user, "Migration"): one bit for each page of guest
+//! memory that was written.
+//!
+//! Invariant: a page is marked after it has been written, and never before.
 
 use std::sync::atomic::{AtomicU8, Ordering};
 

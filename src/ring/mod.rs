@@ -1,7 +1,11 @@
-//! A split virtqueue, seen from the device: take chains, complete them, publish, notify.
+//! A split virtqueue (virtio 1.2, 2.7), seen from the device: take chains, complete them, publish
+//! them, and notify the driver.
 //!
-//! Chains complete strictly in order, and only whole batches are published. So the used index
-//! alone says where to go on, whatever base a front end sends after a backend has crashed.
+//! The workers use [`Ring`] for RX and TX, and the control thread [`CommandRing`]. All that the
+//! guest has written to a ring is checked here.
+//!
+//! Invariant: chains complete strictly in order, and only whole batches are published. So the used
+//! index alone says where to go on, whatever base a front end sends after a backend has crashed.
 
 mod chain;
 mod commands;

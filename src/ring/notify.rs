@@ -1,8 +1,9 @@
-//! The words that the device and the driver use to wake each other, and the barriers around them.
+//! The words with which the device and the driver wake each other, and the barriers around them
+//! (virtio 1.2, 2.7.7 and 2.7.10).
 //!
 //! Both decisions are the store-buffering pattern: each side writes its own word, issues a full
-//! barrier, and reads the other's. At least one of the two then sees the other's write. The code
-//! is generic over the word so that the tests can run it under loom.
+//! barrier, and reads the other's. At least one of the two then sees the other's write. The code is
+//! generic over the word so that the tests can run it under loom.
 
 use std::sync::atomic::{self, AtomicU16, Ordering};
 
@@ -40,13 +41,13 @@ pub struct Words<W> {
 }
 
 #[derive(Clone)]
-pub struct Signals<W> {
+pub struct Notifications<W> {
     pub avail: Words<W>,
     pub used: Words<W>,
     pub event_idx: bool,
 }
 
-impl<W: Word> Signals<W> {
+impl<W: Word> Notifications<W> {
     /// Pairs with the driver's write barrier between filling its ring and moving the index.
     pub fn avail_index(&self) -> u16 {
         self.avail.index.load(Ordering::Acquire)
@@ -91,7 +92,7 @@ impl<W: Word> Signals<W> {
     }
 }
 
-/// Whether `event` is in `old..new`, modulo 2^16.
+/// Whether `event` is in `old..new`, modulo 2^16: the specification's `virtq_need_event`.
 fn crossed(event: u16, old: u16, new: u16) -> bool {
     event.wrapping_sub(old) < new.wrapping_sub(old)
 }
@@ -124,10 +125,10 @@ mod tests {
     }
 
     /// A ring at index 0 on which both sides have suppressed notifications.
-    fn suppressed<const FENCE: bool>(event_idx: bool) -> Signals<Modelled<FENCE>> {
+    fn suppressed<const FENCE: bool>(event_idx: bool) -> Notifications<Modelled<FENCE>> {
         let word = |value| Modelled(Arc::new(AtomicU16::new(value)));
         let words = || Words { flags: word(SUPPRESS), index: word(0), event: word(u16::MAX) };
-        Signals { avail: words(), used: words(), event_idx }
+        Notifications { avail: words(), used: words(), event_idx }
     }
 
     /// The device asks for a kick and goes to sleep while the guest posts two buffers, one by one.

@@ -1,4 +1,7 @@
-//! A running ring. Its layout is checked once, and the hot path then trusts the cached words.
+//! An RX or TX ring while its worker runs. Its layout is checked once, and the hot path then trusts
+//! the cached words.
+//!
+//! A batch is [`Ring::take`], then [`Ring::complete`] for each chain, and then [`Ring::publish`].
 
 use std::collections::VecDeque;
 use std::fs::File;
@@ -12,14 +15,16 @@ use vm_memory::{GuestAddress, GuestMemoryBackend, GuestMemoryMmap};
 use vm_memory::{VolatileMemory, VolatileSlice};
 
 use super::DirtyLog;
-use super::chain::{Access, Chain, Defect, Piece, Walker};
-use super::notify::{Signals, Words};
-use crate::logging::Throttle;
+use super::chain::{Access, Chain, ChainError, GuestSlice, Walker};
+use super::notify::{Notifications, Words};
+use crate::logging::LogLimiter;
 use crate::stats::QueueStats;
 
-/// No further chain is taken while this many pieces are held.
-const MAX_HELD_PIECES: usize = 8192;
-/// Both rings start with flags and an index, and end with an event index.
+/// No further chain is taken while this many slices are held, which bounds the memory that a guest
+/// can make us use. The largest frame fits if its buffers have over 8 bytes each.
+const MAX_HELD_SLICES: usize = 8192;
+/// Virtio 1.2, 2.7.6 and 2.7.8: both rings start with flags and an index, and end with an event
+/// index.
 const RING_HEADER: usize = 4;
 const RING_FOOTER: usize = 2;
 const DESCRIPTOR: usize = 16;
@@ -40,7 +45,7 @@ enum Fault {
     #[error("a chain starts at descriptor {0}, beyond the table")]
     BadHead(u16),
     #[error(transparent)]
-    Chain(Defect),
+    Chain(ChainError),
 }
 
 /// What a ring needs besides its own state.
@@ -53,7 +58,7 @@ pub struct Context<'a> {
     pub log: Option<(&'a DirtyLog, u64)>,
     pub error_fd: Option<&'a File>,
     pub stats: &'a QueueStats,
-    pub warnings: &'a Throttle,
+    pub warnings: &'a LogLimiter,
 }
 
 impl Context<'_> {
@@ -72,7 +77,7 @@ impl Context<'_> {
 /// The parts of a ring that are accessed directly.
 struct Layout<'a> {
     areas: [Range<u64>; 3],
-    signals: Signals<&'a AtomicU16>,
+    notifications: Notifications<&'a AtomicU16>,
     used: VolatileSlice<'a>,
 }
 
@@ -100,12 +105,12 @@ impl<'a> Layout<'a> {
         if [&table, &avail].iter().any(|area| area.start < used.end && used.start < area.end) {
             return None;
         }
-        let signals = Signals {
+        let notifications = Notifications {
             avail: words(&avail)?,
             used: words(&used)?,
             event_idx: queue.event_idx_enabled(),
         };
-        Some(Self { areas: [table, avail, used], signals, used: used_bytes })
+        Some(Self { areas: [table, avail, used], notifications, used: used_bytes })
     }
 }
 
@@ -114,11 +119,11 @@ pub struct Ring<'a> {
     vring: &'a mut VringState,
     context: Context<'a>,
     walker: Walker<'a>,
-    signals: Signals<&'a AtomicU16>,
+    notifications: Notifications<&'a AtomicU16>,
     used: VolatileSlice<'a>,
     /// The chains taken and not completed, oldest first, and their pieces.
     chains: VecDeque<Chain>,
-    pieces: VecDeque<Piece<'a>>,
+    slices: VecDeque<GuestSlice<'a>>,
     next_used: u16,
     published: u16,
     kick_requested: bool,
@@ -130,23 +135,24 @@ impl<'a> Ring<'a> {
         if !vring.get_queue().ready() {
             return None;
         }
-        let Some(Layout { areas, signals, used }) = Layout::new(vring.get_queue(), context.memory)
+        let Some(Layout { areas, notifications, used }) =
+            Layout::new(vring.get_queue(), context.memory)
         else {
             context.fail(vring, Fault::Layout);
             return None;
         };
         let ring_size = vring.get_queue().size();
         // Front ends differ in the base that they send, and the used index is always right.
-        let next_used = signals.used.index.load(Ordering::Acquire);
+        let next_used = notifications.used.index.load(Ordering::Acquire);
         vring.get_queue_mut().set_next_avail(next_used);
         Some(Self {
             walker: Walker { memory: context.memory, access: context.access, ring_size, areas },
             vring,
             context,
-            signals,
+            notifications,
             used,
             chains: VecDeque::with_capacity(256),
-            pieces: VecDeque::with_capacity(256),
+            slices: VecDeque::with_capacity(256),
             next_used,
             published: next_used,
             kick_requested: true,
@@ -162,13 +168,13 @@ impl<'a> Ring<'a> {
     }
 
     /// The memory of `chains`, in order.
-    pub fn pieces(&self) -> impl Iterator<Item = VolatileSlice<'a>> {
-        self.pieces.iter().map(|piece| piece.bytes)
+    pub fn slices(&self) -> impl Iterator<Item = VolatileSlice<'a>> {
+        self.slices.iter().map(|slice| slice.bytes)
     }
 
     /// Whether no further chain can be taken before some complete.
     pub fn is_saturated(&self) -> bool {
-        self.chains.len() >= self.size().into() || self.pieces.len() >= MAX_HELD_PIECES
+        self.chains.len() >= self.size().into() || self.slices.len() >= MAX_HELD_SLICES
     }
 
     pub fn is_logged(&self) -> bool {
@@ -190,16 +196,16 @@ impl<'a> Ring<'a> {
         let queue = self.vring.get_queue_mut();
         let mut available = queue.iter(self.walker.memory).map_err(|_| Fault::IndexJump)?;
         for _ in 0..count {
-            if self.pieces.len() >= MAX_HELD_PIECES {
+            if self.slices.len() >= MAX_HELD_SLICES {
                 break;
             }
             let Some(descriptors) = available.next() else { break };
             let head = descriptors.head_index();
-            let chain = self.walker.walk(head, descriptors, &mut self.pieces);
+            let chain = self.walker.walk(head, descriptors, &mut self.slices);
             // A bad chain to read is one frame to drop. One to write cannot be completed at all.
-            let fault = match chain.defect {
+            let fault = match chain.error {
                 Some(_) if head >= self.walker.ring_size => Fault::BadHead(head),
-                Some(defect) if self.walker.access != Access::Read => Fault::Chain(defect),
+                Some(error) if self.walker.access != Access::Read => Fault::Chain(error),
                 _ => {
                     self.chains.push_back(chain);
                     continue;
@@ -213,9 +219,9 @@ impl<'a> Ring<'a> {
 
     /// Copies `bytes` to the start of the oldest chains.
     pub fn fill(&self, mut bytes: VolatileSlice<'_>) {
-        for piece in &self.pieces {
-            bytes.copy_to_volatile_slice(piece.bytes);
-            match bytes.offset(piece.bytes.len()) {
+        for slice in &self.slices {
+            bytes.copy_to_volatile_slice(slice.bytes);
+            match bytes.offset(slice.bytes.len()) {
                 Ok(rest) if !rest.is_empty() => bytes = rest,
                 _ => break,
             }
@@ -225,28 +231,29 @@ impl<'a> Ring<'a> {
     /// Fills `to` from the memory of the chains, starting `offset` bytes into piece `first`.
     #[inline]
     pub fn copy_out(&self, first: usize, mut offset: usize, mut to: &mut [u8]) {
-        let mut pieces = (first..).map_while(|index| self.pieces.get(index));
-        while let (false, Some(piece)) = (to.is_empty(), pieces.next()) {
-            if let Ok(bytes) = piece.bytes.offset(offset) {
+        let mut slices = (first..).map_while(|index| self.slices.get(index));
+        while let (false, Some(slice)) = (to.is_empty(), slices.next()) {
+            if let Ok(bytes) = slice.bytes.offset(offset) {
                 let copied = bytes.copy_to(to);
                 to = &mut to[copied..];
             }
-            offset = offset.saturating_sub(piece.bytes.len());
+            offset = offset.saturating_sub(slice.bytes.len());
         }
     }
 
-    /// Completes the oldest chain, with as many of `written` bytes as it holds, and returns the
-    /// rest of them. The guest sees it after `publish`.
+    /// Completes the oldest chain with a used element (virtio 1.2, 2.7.8), with as many of
+    /// `written` bytes as it holds, and returns the rest of them. The guest sees it after
+    /// `publish`.
     pub fn complete(&mut self, written: usize) -> usize {
         let Some(chain) = self.chains.pop_front() else { return written };
         let len = written.min(chain.len);
         let mut unmarked = len;
-        for _ in 0..chain.pieces {
-            if let (Some(piece), Some((log, _))) = (self.pieces.pop_front(), self.context.log)
+        for _ in 0..chain.slices {
+            if let (Some(slice), Some((log, _))) = (self.slices.pop_front(), self.context.log)
                 && unmarked > 0
             {
-                log.mark(piece.address, unmarked.min(piece.bytes.len()));
-                unmarked = unmarked.saturating_sub(piece.bytes.len());
+                log.mark(slice.address, unmarked.min(slice.bytes.len()));
+                unmarked = unmarked.saturating_sub(slice.bytes.len());
             }
         }
         let offset = RING_HEADER + usize::from(self.next_used & (self.size() - 1)) * USED_ENTRY;
@@ -261,7 +268,7 @@ impl<'a> Ring<'a> {
         if self.next_used == self.published {
             return;
         }
-        let interrupt = self.signals.publish(self.published, self.next_used);
+        let interrupt = self.notifications.publish(self.published, self.next_used);
         self.published = self.next_used;
         self.mark_used_ring();
         if interrupt {
@@ -272,7 +279,7 @@ impl<'a> Ring<'a> {
     }
 
     pub fn avail_index(&self) -> u16 {
-        self.signals.avail_index()
+        self.notifications.avail_index()
     }
 
     /// The available index up to which chains have been taken.
@@ -282,11 +289,11 @@ impl<'a> Ring<'a> {
 
     /// Whether the guest is known to have seen every published chain.
     pub fn guest_caught_up(&self) -> bool {
-        self.signals.caught_up(self.published)
+        self.notifications.caught_up(self.published)
     }
 
     pub fn has_event_idx(&self) -> bool {
-        self.signals.event_idx
+        self.notifications.event_idx
     }
 
     /// Whether no device has completed a chain yet. The index alone may have wrapped around.
@@ -306,14 +313,14 @@ impl<'a> Ring<'a> {
     /// Asks for a kick once `count` chains follow index `seen`. Returns true if they already do.
     pub fn request_kick(&mut self, seen: u16, count: u16) -> bool {
         self.kick_requested = true;
-        let there = self.signals.request_kick(seen, count);
+        let there = self.notifications.request_kick(seen, count);
         self.mark_used_ring();
         there && self.vring.get_queue().ready()
     }
 
     pub fn suppress_kicks(&mut self) {
         if std::mem::take(&mut self.kick_requested) {
-            self.signals.suppress_kicks();
+            self.notifications.suppress_kicks();
             self.mark_used_ring();
         }
     }

@@ -10,7 +10,7 @@
 //!
 //! The policy does no I/O and reads no clock. It is told how much time has passed, and charges that
 //! to the reason for which it last stopped. So its state means the same in another process, and is
-//! a stored format. What races with its sleep is the guest: see `Signals::request_kick`.
+//! a stored format. What races with its sleep is the guest: see `Notifications::request_kick`.
 
 mod batch_size;
 mod dql;

@@ -165,7 +165,7 @@ impl QueueStats {
         }
     }
 
-    pub fn cut_into_more(&self, frames: usize) {
+    pub fn segmented(&self, frames: usize) {
         self.taken.add(frames);
         self.segments_added.add(frames);
     }

@@ -1,4 +1,10 @@
-//! Counters, the report that carries them, and its formats.
+//! The counters, the [`Report`] that carries them, and its formats. Workers count, the control
+//! thread makes the report, and the `stats` command prints it.
+//!
+//! A new counter is a field in `counters.rs` with `#[serde(default)]`, which gives it its JSON, and
+//! a row in `prometheus.rs`. `docs/glossary.md` must explain it.
+//!
+//! Invariant: each counter has one writer, so counting takes no lock. The names are stable.
 
 mod counters;
 pub mod prometheus;

@@ -133,7 +133,11 @@ impl Metrics {
             ("announcements_total", "RARP frames sent.", control.announcements),
             ("stalled_pairs", "Pairs whose guest has stalled.", tap.stalled_pairs.len() as u64),
             ("slow_pairs", "Pairs whose guest is too slow.", tap.slow_pairs.len() as u64),
-            ("thinned_flows", "Floods that the TAP thins.", tap.thinned_flows as u64),
+            (
+                "thinned_flows",
+                "Flows of which the TAP drops a share early.",
+                tap.thinned_flows as u64,
+            ),
             ("take_overs_total", "Times one backend replaced another.", control.take_overs),
             ("log_lines_lost_total", "Log lines that were lost.", control.log_lines_lost),
         ] {

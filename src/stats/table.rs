@@ -124,7 +124,7 @@ impl Table<'_> {
             writeln!(out, "slow       pairs {:?}: senders are not held back", tap.slow_pairs)?;
         }
         if tap.thinned_flows > 0 {
-            writeln!(out, "floods     {} thinned by the TAP", tap.thinned_flows)?;
+            writeln!(out, "floods     {} under early drop in the TAP", tap.thinned_flows)?;
         }
         Ok(())
     }

@@ -1,4 +1,4 @@
-//! Operations on descriptors and processes that the standard library lacks.
+//! Operations on descriptors and processes.
 #![allow(unsafe_code)]
 
 use std::io;

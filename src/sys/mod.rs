@@ -1,4 +1,7 @@
-//! x
+//! System calls that the standard library and nix do not offer safely. With `tap::ioctl` and
+//! `tap_io`, this is all the `unsafe` code.
+//!
+//! Invariant: each function is safe to call, and each descriptor that it returns has one owner.
 
 mod calls;
 mod inherited;

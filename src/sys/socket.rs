@@ -1,4 +1,7 @@
-//! x
+//! Reads a Unix stream socket, with the descriptors that come with its bytes.
+//!
+//! This is the one user of rustix. nix has FIONREAD only as an unsafe call, and does not show the
+//! descriptors of a truncated message, which would then leak.
 
 use std::fs::File;
 use std::io::{self, IoSliceMut};

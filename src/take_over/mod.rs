@@ -1,4 +1,24 @@
-//! x
+//! The upgrade in place: a running backend passes its front end, its TAP and its waiting frames to
+//! a new process, and exits.
+//!
+//! `state` is what passes, and `protocol` how. Each part of the backend saves and restores its own
+//! share of the state, and `daemon::take_over` calls them. The workers run during the first half,
+//! and pause only for the second:
+//!
+//! ```text
+//! successor                       running backend
+//! Request::TakeOver      ---->
+//!                        <----    ControlState, with all descriptors
+//! (starts its workers, and enters its sandbox)
+//! Step::Ready            ---->    (pauses its workers)
+//!                        <----    DataState: counters, policies and waiting frames
+//! Step::Loaded           ---->
+//!                        <----    Step::Go
+//! (resumes)                       (exits)
+//! ```
+//!
+//! Invariant: until `Go` the successor changes nothing, so on any failure the running backend
+//! carries on.
 
 mod protocol;
 mod state;

@@ -1,4 +1,5 @@
-//! x
+//! The steps of a take-over on the `.admin` socket, from each side. Other releases speak them too,
+//! so they stay as they are.
 
 use std::io;
 use std::os::unix::net::UnixStream;

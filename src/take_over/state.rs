@@ -32,7 +32,7 @@ pub struct ControlState {
 /// The second half: all that changes while frames move.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct DataState {
-    pub pairs: Vec<Snapshot>,
+    pub pairs: Vec<WorkerSnapshot>,
     /// From version 2 on: what the card owes its limits on rates, towards the guest and from it.
     #[serde(default)]
     pub debts: [Duration; 2],
@@ -179,7 +179,7 @@ pub enum Enablement {
 
 /// What one worker holds.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Snapshot {
+pub struct WorkerSnapshot {
     pub stats: PairStats,
     /// The frames that wait for the guest, oldest first, each behind the TAP's header.
     pub frames: Vec<ByteBuf>,

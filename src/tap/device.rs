@@ -1,5 +1,5 @@
-//! The open device, as the control thread changes it: carrier, offloads, and which queues get
-//! frames.
+//! The open device, as the control thread changes it: carrier, offloads, the filter, and which
+//! queues get frames.
 
 use std::collections::BTreeMap;
 use std::fs::File;
@@ -20,7 +20,7 @@ use crate::stats::{DeviceStats, LinkStats, TapStats};
 use crate::sys::Inherited;
 use crate::take_over::{DropsAtStart, EarlyDrops, SavedTap};
 
-/// The most flows that the kernel thins. Each costs every frame a few comparisons.
+/// The most flows in the kernel's filter. Each costs every frame a few comparisons.
 const MAX_FLOODS: usize = 16;
 
 pub struct Tap {
@@ -88,7 +88,7 @@ impl Tap {
         })
     }
 
-    /// Takes the queues of another backend, which still uses them. `take_charge` must follow.
+    /// Takes the queues of another backend, which still uses them. `take_ownership` must follow.
     pub fn restore(
         saved: &SavedTap,
         files: &mut Files,
@@ -112,14 +112,14 @@ impl Tap {
     }
 
     /// Removes the filter that the other backend has left.
-    pub fn take_charge(&mut self) -> io::Result<()> {
+    pub fn take_ownership(&mut self) -> io::Result<()> {
         self.set_filter(&[])?;
         self.stop_counting_early_drops()
     }
 
     /// Fails if `configure` would, for all that can be known beforehand.
-    pub fn rehearse(&self, queueing: &Queueing) -> Result<(), Error> {
-        if self.created { Ok(()) } else { queueing.rehearse(&self.netlink, &self.link) }
+    pub fn dry_run(&self, queueing: &Queueing) -> Result<(), Error> {
+        if self.created { Ok(()) } else { queueing.dry_run(&self.netlink, &self.link) }
     }
 
     /// Learns the kernel's offloads, and leaves the device without them and without carrier.
@@ -194,12 +194,12 @@ impl Tap {
         self.link_state
     }
 
-    pub fn link_news(&self) -> BorrowedFd<'_> {
+    pub fn link_events(&self) -> BorrowedFd<'_> {
         self.monitor.as_fd()
     }
 
-    /// Takes the kernel's news. A link that is out of sight keeps its last state.
-    pub fn follow_link(&mut self) -> LinkState {
+    /// Reads the pending link events. A link in another namespace keeps its last state.
+    pub fn update_link(&mut self) -> LinkState {
         if self.monitor.concerns(self.link.index)
             && let Ok(link) = self.netlink.link(self.link.index)
         {
@@ -263,7 +263,7 @@ impl Tap {
             }
             Some(position) if !attached => {
                 ioctl::set_attached(&self.queues[pair], false)?;
-                // The kernel fills the gap with its last queue.
+                // The kernel's `__tun_detach` fills the gap with its last queue.
                 self.attached.swap_remove(position);
             }
             _ => return Ok(()),

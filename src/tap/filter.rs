@@ -1,6 +1,8 @@
-//! The classic BPF program with which the kernel discards frames before they reach the TAP's ring.
+//! Early drop: the classic BPF program with which the kernel discards frames before they reach the
+//! TAP's ring. `device` installs it.
 //!
-//! It runs in the sender's context, as a frame leaves the qdisc, and costs the backend nothing.
+//! `tun_net_xmit` runs it in the sender's context, as a frame leaves the qdisc, so it costs the
+//! backend nothing.
 
 use std::sync::Arc;
 
@@ -53,7 +55,7 @@ pub fn program(stalled: &[(u32, usize)], floods: &[&Sampling]) -> Vec<sock_filte
     if !floods.is_empty() {
         program.extend(restore_tag());
     }
-    program.extend(floods.iter().flat_map(|flood| thin(flood)));
+    program.extend(floods.iter().flat_map(|flood| sample(flood)));
     if !program.is_empty() {
         program.push(instruction(BPF_RET, u32::MAX));
     }
@@ -84,7 +86,7 @@ fn restore_tag() -> Vec<sock_filter> {
     [&inside[..], &beside.finish()].concat()
 }
 
-fn thin(Sampling { signature, keep }: &Sampling) -> Vec<sock_filter> {
+fn sample(Sampling { signature, keep }: &Sampling) -> Vec<sock_filter> {
     let mut rule = Rule::default();
     rule.push(BPF_LD | BPF_MEM, LENGTH).require(BPF_JGE, *signature.lens.start(), true);
     rule.require(BPF_JGT, *signature.lens.end(), false);

@@ -45,6 +45,10 @@ impl Holders {
         holders
     }
 
+    pub fn backend_pid(&self) -> Option<i32> {
+        self.backend.as_ref().map(|backend| backend.pid)
+    }
+
     pub fn is_empty(&self) -> bool {
         self.backend.is_none() && self.others.is_empty()
     }

@@ -125,8 +125,8 @@ pub fn set_offloads(queue: &File, offloads: Offloads) -> io::Result<()> {
 
 /// Runs a classic BPF program on each frame for the device's attached queues; none if it is empty.
 ///
-/// The kernel keeps the program's address and reads it again when a queue is attached, so remove
-/// the filter before that.
+/// The kernel keeps the program's address, and `tun_attach` reads it again for the next queue, so
+/// remove the filter before that.
 pub fn set_filter(queue: &File, program: &[libc::sock_filter]) -> io::Result<()> {
     let request = if program.is_empty() { libc::TUNDETACHFILTER } else { libc::TUNATTACHFILTER };
     let len = program.len().try_into().map_err(io::Error::other)?;

@@ -1,4 +1,11 @@
-//! The TAP device: opening it, its link and qdisc, its offloads, and batched I/O on its queues.
+//! The TAP device: opening it, its ring and qdisc, its carrier and offloads, and its filter. The
+//! kernel's side is `drivers/net/tun.c`.
+//!
+//! The `daemon` opens the [`Tap`], and `vhost::Device` changes it, both on the control thread.
+//! Frames go through `tap_io`, and not through here.
+//!
+//! Invariant: only the queues of pairs that may get frames are attached, since an attached queue
+//! that no one reads swallows its flows.
 
 mod device;
 mod error;

@@ -1,4 +1,4 @@
-//! The kernel's news of the device's link.
+//! Listens to rtnetlink for changes of the device's link, so that the guest can be told of them.
 
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd};
@@ -21,7 +21,7 @@ pub struct LinkState {
 }
 
 impl From<&Link> for LinkState {
-    /// A TAP's carrier says whether the guest is there, and so is no news to the guest.
+    /// A TAP's carrier says whether the guest is there, and so tells the guest nothing.
     fn from(link: &Link) -> Self {
         let up = link.up && (link.carrier || link.kind == Kind::Tap);
         Self { up, mtu: link.mtu.try_into().unwrap_or(u16::MAX) }
@@ -38,13 +38,13 @@ impl Monitor {
         Ok(Self(socket))
     }
 
-    /// Takes the news that has come, and returns whether any may concern the link `index`.
+    /// Reads the events that have come, and returns whether any may concern the link `index`.
     pub fn concerns(&self, index: u32) -> bool {
         let next = |_| {
             let mut start = [0; INDEX.end];
             match self.0.recv(&mut &mut start[..], libc::MSG_DONTWAIT) {
                 Ok(_) => Some(start[INDEX] == index.to_ne_bytes()),
-                // Any other error means that news was lost.
+                // Any other error means that events were lost.
                 Err(error) => (error.kind() != io::ErrorKind::WouldBlock).then_some(true),
             }
         };

@@ -1,4 +1,7 @@
 //! Gets the queues of a TAP: by creating it, attaching to it, or inheriting them.
+//!
+//! In `tun_set_iff`, whoever opens a device first sets its flags for all. So the flags that were
+//! granted are read back, and never assumed.
 
 use std::fs::{File, OpenOptions};
 use std::io;
@@ -13,7 +16,8 @@ use crate::netlink::{Kind, Link, Netlink};
 use crate::sys;
 use crate::sys::Inherited;
 
-/// How long the queues of a process that has ended may stay open.
+/// How long the queues of a process that has ended may stay open. The kernel tears an io_uring down
+/// in the background, which on a busy host can take far longer than the usual milliseconds.
 const LINGER: Duration = Duration::from_secs(2);
 
 /// Where the queues come from.

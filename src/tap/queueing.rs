@@ -1,4 +1,5 @@
-//! The length of the TAP's ring, and the qdisc in front of it.
+//! Sets the length of the TAP's ring, and the qdisc in front of it. `docs/queues.md` has the
+//! reasons.
 
 use netlink_packet_route::tc::TcHandle;
 
@@ -24,15 +25,15 @@ pub struct Queueing {
 
 impl Queueing {
     /// Tries the qdisc on a device of its own, since a failure on `link` would cost that its own.
-    pub(super) fn rehearse(&self, netlink: &Netlink, link: &Link) -> Result<(), Error> {
+    pub(super) fn dry_run(&self, netlink: &Netlink, link: &Link) -> Result<(), Error> {
         let Some(kind) = &self.qdisc else { return Ok(()) };
-        let rehearsal = || {
+        let attempt = || {
             let queue = clone_device()?;
             ioctl::set_interface(&queue, "vut-probe%d", Flags::TAP | Flags::NO_CARRIER)?;
             let scratch = netlink.link_named(&ioctl::interface(&queue)?.0)?;
             scratch.map_or(Ok(()), |scratch| install(netlink, &scratch, 1, kind))
         };
-        rehearsal().map_err(refusal(kind, link))
+        attempt().map_err(refusal(kind, link))
     }
 
     /// `shorten` gives the device a short ring unless another length was asked for.

@@ -1,4 +1,5 @@
-//! What a driver asks for on the control ring, where the front end leaves that to the backend.
+//! What a driver sets on the control ring (virtio 1.2, 5.1.6.5), where the front end leaves that
+//! ring to the backend.
 
 use virtio_bindings::virtio_net::{
     VIRTIO_NET_CTRL_ANNOUNCE, VIRTIO_NET_CTRL_ANNOUNCE_ACK, VIRTIO_NET_CTRL_GUEST_OFFLOADS,
@@ -7,7 +8,7 @@ use virtio_bindings::virtio_net::{
 
 use super::features::Features;
 
-/// The default is that of a new driver.
+/// The default is that of a new driver, which uses one pair (virtio 1.2, 5.1.6.5.6).
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct DriverSettings {
     /// The pairs that may get frames.

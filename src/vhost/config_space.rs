@@ -1,4 +1,5 @@
-//! The device's configuration space, for the front ends that ask the backend for it.
+//! The device's configuration space (virtio 1.2, 5.1.4), for the front ends that ask the backend
+//! for it with GET_CONFIG.
 
 use std::fs::File;
 use std::io::Write;
@@ -53,7 +54,7 @@ impl ConfigSpace {
     }
 
     /// Returns whether the driver has to be told.
-    pub fn follow(&mut self, link: LinkState) -> bool {
+    pub fn set_link(&mut self, link: LinkState) -> bool {
         std::mem::replace(&mut self.link, link).up != link.up
     }
 

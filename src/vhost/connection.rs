@@ -21,7 +21,7 @@ use vhost::vhost_user::{
 };
 
 use super::descriptors::{notifier, notify};
-use super::error::{Fatal, Violation};
+use super::error::{Fatal, ProtocolError};
 use super::message::{Message, Peeked, Scope, VERSION};
 use super::rings::Part;
 use super::session::Session;
@@ -34,15 +34,16 @@ use crate::take_over::SavedConnection;
 use crate::tap::LinkState;
 use crate::worker::RingId;
 
-/// How long a front end may leave a message unfinished, or its replies unread.
-const PATIENCE: Duration = Duration::from_secs(5);
+/// How long a front end may leave a message unfinished, or its replies unread. One that works needs
+/// microseconds, even on a busy host far less than this.
+const TIMEOUT: Duration = Duration::from_secs(5);
 /// QEMU changes a memory region by removing it and adding it again. Workers that ran in between
 /// would find good buffers outside memory, so after a removal they wait this long for the rest.
 const SETTLING: Duration = Duration::from_millis(40);
 /// A front end changes its rings with a run of messages. After this much silence, it has left them
 /// as it means to. Frames wait meanwhile, and the default `--stall-timeout` lets them for as long.
 const SILENCE: Duration = Duration::from_secs(2);
-/// The least MTU that virtio allows.
+/// Virtio 1.2, 5.1.4.1: the least MTU that a device may give.
 const MIN_MTU: u16 = 68;
 
 /// The state of a connection after `serve`.
@@ -63,7 +64,7 @@ pub enum Progress {
 pub trait DeviceControl {
     fn pause(&mut self, scope: Scope) -> Result<(), Fatal>;
     /// Brings the TAP in line with `session`, and resumes the paused workers.
-    fn follow(&mut self, session: &Session) -> Result<(), Fatal>;
+    fn apply_session(&mut self, session: &Session) -> Result<(), Fatal>;
     fn announce(&mut self, frame: &[u8]);
     fn check_mtu(&mut self, mtu: u16);
     fn warn(&self, message: Arguments<'_>);
@@ -135,7 +136,7 @@ impl Connection {
 
     /// Resumes the paused workers.
     pub fn resume(&self, device: &mut impl DeviceControl) -> Result<(), Fatal> {
-        device.follow(&self.session())
+        device.apply_session(&self.session())
     }
 
     /// When `serve` has work even if nothing comes.
@@ -147,8 +148,8 @@ impl Connection {
         self.session().summary()
     }
 
-    pub fn follow_link(&self, link: LinkState) {
-        self.session().follow_link(link);
+    pub fn update_link(&self, link: LinkState) {
+        self.session().update_link(link);
     }
 
     /// What becomes readable when the driver may have a command.
@@ -162,13 +163,13 @@ impl Connection {
         let Some(kick) = self.command_kick() else { return Ok(()) };
         let _ = (&*kick).read(&mut [0; 8]);
         let mut session = self.session.lock().unwrap_or_else(PoisonError::into_inner);
-        let Some((_, plan)) = session.control_ring() else { return Ok(()) };
-        let (memory, log) = (session.memory.memory(), plan.log.as_ref());
+        let Some((_, config)) = session.control_ring() else { return Ok(()) };
+        let (memory, log) = (session.memory.memory(), config.log.as_ref());
         let log = log.map(|(log, address)| (&**log, *address));
-        let ring = CommandRing { vring: &plan.vring, memory: &memory, log };
+        let ring = CommandRing { vring: &config.vring, memory: &memory, log };
 
         // A ring that is started again with answers in it has only been suspended.
-        let new_driver = self.control_ring.replace(plan.id) != Some(plan.id) && ring.is_new();
+        let new_driver = self.control_ring.replace(config.id) != Some(config.id) && ring.is_new();
         let before = session.driver_settings.filter(|_| !new_driver).unwrap_or_default();
         let command = ring.next();
         let bytes = command.iter().flatten().next().map(|command| &command.bytes);
@@ -176,8 +177,8 @@ impl Connection {
             bytes.and_then(|bytes| before.after(bytes, session.accepted(), session.pairs()));
         let driver_settings = after.or(Some(before));
         if std::mem::replace(&mut session.driver_settings, driver_settings) != driver_settings {
-            device.pause(Scope::Everybody)?;
-            device.follow(&session)?;
+            device.pause(Scope::AllPairs)?;
+            device.apply_session(&session)?;
         }
         let answer = |command| ring.answer(&command, after.is_some());
         match command.and_then(|command| command.map(answer).transpose()) {
@@ -209,14 +210,14 @@ impl Connection {
 
         let (scope, mtu) = (message.scope(&self.socket), self.session().format().mtu);
         device.pause(scope)?;
-        if scope != Scope::Nobody {
+        if scope != Scope::NoPair {
             self.review_at = Some(Instant::now() + SILENCE);
         }
         match self.apply(message, device) {
             Ok(()) => {
                 // GET_CONFIG pauses no worker, and yet may have given the driver its MTU.
                 if self.session().format().mtu != mtu {
-                    device.pause(Scope::Everybody)?;
+                    device.pause(Scope::AllPairs)?;
                 }
                 let removal = message.request == FrontendReq::REM_MEM_REG;
                 self.settling_until = removal.then(|| Instant::now() + SETTLING);
@@ -243,8 +244,8 @@ impl Connection {
         }
         if rings.is_partly_suspended() {
             rings.disable_suspended_receivers();
-            device.pause(Scope::Everybody)?;
-            device.follow(&session)?;
+            device.pause(Scope::AllPairs)?;
+            device.apply_session(&session)?;
         }
         Ok(Progress::Served)
     }
@@ -253,7 +254,7 @@ impl Connection {
         self.settling_until = self.settling_until.filter(|end| Instant::now() < *end);
         match self.settling_until {
             Some(_) => Ok(Progress::Settling),
-            None => device.follow(&self.session()).map(|()| Progress::Served),
+            None => device.apply_session(&self.session()).map(|()| Progress::Served),
         }
     }
 
@@ -271,7 +272,7 @@ impl Connection {
                 let index = u32::try_from(body & 0xffff_ffff).expect("32 bits");
                 match body >> 32 {
                     value @ (0 | 1) => self.session().set_vring_enable(index, value == 1),
-                    value => Err(Violation::Value(value).into()),
+                    value => Err(ProtocolError::Value(value).into()),
                 }
             }
             FrontendReq::SEND_RARP => {
@@ -283,19 +284,19 @@ impl Connection {
                 let value = number()?;
                 let mtu = u16::try_from(value).ok().filter(|mtu| *mtu >= MIN_MTU);
                 self.session().mtu = mtu;
-                mtu.map(|mtu| device.check_mtu(mtu)).ok_or(Violation::Value(value).into())
+                mtu.map(|mtu| device.check_mtu(mtu)).ok_or(ProtocolError::Value(value).into())
             }
             FrontendReq::SET_MEM_TABLE => {
                 let (body, files) =
                     message.take(&self.socket).map_err(VhostError::ReqHandlerError)?;
                 match memory::parse_table(&body, files.len()) {
                     Some(regions) => self.session().set_mem_table(&regions, files, None).map(drop),
-                    None => Err(Violation::Malformed.into()),
+                    None => Err(ProtocolError::Malformed.into()),
                 }
             }
             FrontendReq::SET_BACKEND_REQ_FD => {
                 let (_, files) = message.take(&self.socket).map_err(VhostError::ReqHandlerError)?;
-                let channel = <[File; 1]>::try_from(files).map_err(|_| Violation::Malformed);
+                let channel = <[File; 1]>::try_from(files).map_err(|_| ProtocolError::Malformed);
                 let channel = channel.and_then(|[file]| notifier(file)).map_err(Into::into);
                 channel.map(|channel| self.session().config.channel = Some(channel))
             }
@@ -313,7 +314,7 @@ impl Connection {
 
     fn wait(&mut self, complaint: &str) -> Progress {
         let since = *self.waiting_since.get_or_insert_with(Instant::now);
-        if self.readiness().contains(PollFlags::POLLHUP) || since.elapsed() >= PATIENCE {
+        if self.readiness().contains(PollFlags::POLLHUP) || since.elapsed() >= TIMEOUT {
             Progress::Broken(complaint.into())
         } else {
             Progress::Waiting
@@ -344,7 +345,7 @@ fn describe(error: VhostError) -> String {
         VhostError::InvalidMessage
         | VhostError::InvalidParam
         | VhostError::IncorrectFds
-        | VhostError::SocketRetry(_) => Violation::Malformed.to_string(),
+        | VhostError::SocketRetry(_) => ProtocolError::Malformed.to_string(),
         other => other.to_string(),
     }
 }

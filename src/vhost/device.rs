@@ -1,4 +1,7 @@
-//! The TAP and its workers, which outlive each connection and follow its session.
+//! The TAP and its workers. They outlive each connection, and are configured from its session.
+//!
+//! Invariant: before a queue is detached or loses its carrier, its frames are read and counted,
+//! since the kernel would purge them uncounted.
 
 use std::fmt::Arguments;
 use std::io;
@@ -11,21 +14,21 @@ use super::health::{Change, HealthLog};
 use super::message::Scope;
 use super::session::{QueueUse, Session};
 use crate::admin::Files;
-use crate::logging::{Journal, Throttle};
+use crate::logging::{LogLimiter, LogWriter};
 use crate::offload::Coalescing;
 use crate::packet::Offloads;
 use crate::rate_limit::Limits;
 use crate::rx_policy::{Gso, Health};
 use crate::stats::{ControlStats, DropReason, PairStats, TapStats};
-use crate::take_over::{SavedDevice, Snapshot};
+use crate::take_over::{SavedDevice, WorkerSnapshot};
 use crate::tap::{EarlyDrop, LinkState, Tap};
-use crate::worker::{self, Plan, Status, Worker};
+use crate::worker::{self, PairConfig, Status, Worker};
 
 /// A qdisc refills the TAP's ring in a softirq, so a round of draining may yield only one ring's
 /// worth. This many pass 16,384 frames through a ring of 4.
 const DRAIN_ROUNDS: usize = 4096;
 /// The softirq may lag. A backlog that does not shrink for this many rounds is shaped or still fed.
-const FRUITLESS_ROUNDS: usize = 20;
+const ROUNDS_WITHOUT_PROGRESS: usize = 20;
 
 pub struct Device {
     tap: Tap,
@@ -43,9 +46,9 @@ pub struct Device {
     /// They hold from each worker's next plan on.
     pub limits: Limits,
     pub stats: ControlStats,
-    pub warnings: Throttle,
+    pub warnings: LogLimiter,
     /// Apart from the warnings, so that routine lines do not crowd those out.
-    pub notices: Throttle,
+    pub notices: LogLimiter,
 }
 
 impl Device {
@@ -58,8 +61,8 @@ impl Device {
         limits: Limits,
     ) -> Self {
         Self {
-            warnings: Throttle::new(tap.name().into()),
-            notices: Throttle::new(tap.name().into()),
+            warnings: LogLimiter::new(tap.name().into()),
+            notices: LogLimiter::new(tap.name().into()),
             health: vec![HealthLog::default(); workers.len()],
             tap,
             card,
@@ -80,28 +83,28 @@ impl Device {
     }
 
     pub fn control_stats(&self) -> ControlStats {
-        let log_lines_lost = self.stats.log_lines_lost.saturating_add(Journal::lost_lines());
+        let log_lines_lost = self.stats.log_lines_lost.saturating_add(LogWriter::lost_lines());
         ControlStats { log_lines_lost, ..self.stats.clone() }
     }
 
     /// Pauses the workers, and takes what they hold.
-    pub fn unload(&mut self) -> Result<Vec<Snapshot>, Fatal> {
-        Ok(self.workers.iter_mut().map(Worker::unload).collect::<Result<_, _>>()?)
+    pub fn take_snapshot(&mut self) -> Result<Vec<WorkerSnapshot>, Fatal> {
+        Ok(self.workers.iter_mut().map(Worker::take_snapshot).collect::<Result<_, _>>()?)
     }
 
-    pub fn load(&mut self, snapshots: Vec<Snapshot>) -> Result<(), Fatal> {
+    pub fn restore_snapshot(&mut self, snapshots: Vec<WorkerSnapshot>) -> Result<(), Fatal> {
         Ok(self
             .workers
             .iter_mut()
             .zip(snapshots)
-            .try_for_each(|(worker, snapshot)| worker.load(snapshot))?)
+            .try_for_each(|(worker, snapshot)| worker.restore_snapshot(snapshot))?)
     }
 
     /// Takes the TAP from a predecessor that has let go of it.
-    pub fn take_charge(&mut self, saved: SavedDevice) -> Result<(), Fatal> {
+    pub fn take_ownership(&mut self, saved: SavedDevice) -> Result<(), Fatal> {
         self.stats =
             ControlStats { take_overs: saved.stats.take_overs.saturating_add(1), ..saved.stats };
-        Ok(self.tap.take_charge()?)
+        Ok(self.tap.take_ownership()?)
     }
 
     pub fn new_session(&self) -> Session {
@@ -109,29 +112,29 @@ impl Device {
     }
 
     /// What becomes readable when the TAP's link may have changed.
-    pub fn link_news(&self) -> BorrowedFd<'_> {
-        self.tap.link_news()
+    pub fn link_events(&self) -> BorrowedFd<'_> {
+        self.tap.link_events()
     }
 
-    pub fn follow_link(&mut self) -> LinkState {
-        self.tap.follow_link()
+    pub fn update_link(&mut self) -> LinkState {
+        self.tap.update_link()
     }
 
     /// The front end has gone: its frames are discarded, and the TAP shows no carrier.
-    pub fn follow_nobody(&mut self) -> Result<(), Fatal> {
-        self.pause(Scope::Everybody)?;
+    pub fn disconnect(&mut self) -> Result<(), Fatal> {
+        self.pause(Scope::AllPairs)?;
         for pair in (0..self.workers.len()).rev() {
             if self.tap.is_attached(pair) {
-                self.retire(pair, DropReason::Disconnected)?;
+                self.stop_queue(pair, DropReason::Disconnected)?;
             }
         }
         (self.booting, self.accepted) = (true, Offloads::empty());
         self.update_offloads()?;
-        self.workers.iter_mut().try_for_each(|worker| Ok(worker.resume(Plan::default())?))
+        self.workers.iter_mut().try_for_each(|worker| Ok(worker.resume(PairConfig::default())?))
     }
 
     /// Brings the TAP in line with the workers, after one has had news.
-    pub fn follow_workers(&mut self) -> Result<(), Fatal> {
+    pub fn apply_worker_status(&mut self) -> Result<(), Fatal> {
         self.workers.iter_mut().try_for_each(Worker::check)?;
         let statuses = Vec::from_iter(self.workers.iter().map(Worker::status));
         let early_drop =
@@ -145,7 +148,7 @@ impl Device {
                 let shed = self.tap.stats()?.device.map_or(0, |device| device.shed);
                 let discarded = drops[&DropReason::Stalled].get();
                 let change = Change { pair, health, booting: self.booting, shed, discarded };
-                self.health[pair].follow(change, &self.warnings, &self.notices);
+                self.health[pair].update(change, &self.warnings, &self.notices);
             }
         }
         Ok(())
@@ -178,7 +181,7 @@ impl Device {
 
     /// Stops the flow of frames to a pair. The kernel would purge those that wait without counting
     /// them, so they are read first. The first pair cannot be detached, and loses the carrier.
-    fn retire(&mut self, pair: usize, reason: DropReason) -> Result<(), Fatal> {
+    fn stop_queue(&mut self, pair: usize, reason: DropReason) -> Result<(), Fatal> {
         let mut others = self.tap.early_drop().clone();
         others.remove(&pair);
         let mut with_it = others.clone();
@@ -204,13 +207,13 @@ impl Device {
         pair: usize,
         read: impl Fn(&mut Worker) -> Result<(), worker::Error>,
     ) -> Result<(), Fatal> {
-        let (mut lowest, mut fruitless) = (u64::MAX, 0);
+        let (mut lowest, mut without_progress) = (u64::MAX, 0);
         for _ in 0..DRAIN_ROUNDS {
             read(&mut self.workers[pair])?;
             let backlog = self.tap.backlog(pair)?;
-            fruitless = if backlog < lowest { 0 } else { fruitless + 1 };
+            without_progress = if backlog < lowest { 0 } else { without_progress + 1 };
             lowest = lowest.min(backlog);
-            if backlog == 0 || fruitless == FRUITLESS_ROUNDS {
+            if backlog == 0 || without_progress == ROUNDS_WITHOUT_PROGRESS {
                 break;
             }
         }
@@ -221,20 +224,20 @@ impl Device {
 impl DeviceControl for Device {
     fn pause(&mut self, scope: Scope) -> Result<(), Fatal> {
         let workers = match scope {
-            Scope::Nobody => &mut [],
+            Scope::NoPair => &mut [],
             Scope::Pair(pair) => self.workers.get_mut(pair..=pair).unwrap_or_default(),
-            Scope::Everybody => &mut self.workers[..],
+            Scope::AllPairs => &mut self.workers[..],
         };
         Ok(workers.iter_mut().try_for_each(Worker::pause)?)
     }
 
-    fn follow(&mut self, session: &Session) -> Result<(), Fatal> {
+    fn apply_session(&mut self, session: &Session) -> Result<(), Fatal> {
         self.accepted = session.offloads();
         self.update_offloads()?;
         for pair in 1..self.workers.len() {
             match (self.tap.is_attached(pair), session.queue_use(pair)) {
                 (false, QueueUse::Attach) => self.tap.set_attached(pair, true)?,
-                (true, QueueUse::Detach) => self.retire(pair, DropReason::QueueDisabled)?,
+                (true, QueueUse::Detach) => self.stop_queue(pair, DropReason::QueueDisabled)?,
                 _ => {}
             }
         }
@@ -244,9 +247,9 @@ impl DeviceControl for Device {
         for (pair, worker) in
             self.workers.iter_mut().enumerate().filter(|(_, worker)| worker.is_paused())
         {
-            let plan = Plan { limits: self.limits.clone(), ..session.plan(pair) };
-            self.booting &= plan.rx.is_none();
-            worker.resume(plan)?;
+            let config = PairConfig { limits: self.limits.clone(), ..session.pair_config(pair) };
+            self.booting &= config.rx.is_none();
+            worker.resume(config)?;
         }
         Ok(())
     }

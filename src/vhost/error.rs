@@ -6,7 +6,7 @@ use crate::worker;
 
 /// The front end broke the protocol. That costs its connection.
 #[derive(Debug, thiserror::Error)]
-pub enum Violation {
+pub enum ProtocolError {
     #[error(
         "there is no ring {ring}, since the backend has {pairs} queue pair(s); start it with more --queue-pairs"
     )]
@@ -67,8 +67,8 @@ impl From<io::Error> for Fatal {
     }
 }
 
-impl From<Violation> for vhost::vhost_user::Error {
-    fn from(violation: Violation) -> Self {
+impl From<ProtocolError> for vhost::vhost_user::Error {
+    fn from(violation: ProtocolError) -> Self {
         Self::ReqHandlerError(io::Error::other(violation))
     }
 }

@@ -1,4 +1,5 @@
-//! The virtio and vhost-user features that are offered, and what accepting them means.
+//! The features that are offered (virtio 1.2, 5.1.3 and 6; vhost-user, "Protocol features"), and
+//! what accepting them means.
 
 use vhost::vhost_user::{VhostUserProtocolFeatures as Protocol, VhostUserVirtioFeatures};
 use virtio_bindings::virtio_config::{VIRTIO_F_ANY_LAYOUT, VIRTIO_F_IN_ORDER, VIRTIO_F_VERSION_1};
@@ -17,7 +18,7 @@ pub const PROTOCOL: Protocol = Protocol::MQ
     .union(Protocol::CONFIG)
     .union(Protocol::CONFIGURE_MEM_SLOTS);
 
-/// Without `num_buffers`.
+/// Virtio 1.2, 5.1.6.1: a legacy driver without mergeable buffers has no `num_buffers`.
 const LEGACY_HEADER_LEN: usize = 10;
 
 bitflags::bitflags! {
@@ -103,7 +104,8 @@ impl Features {
         self & OFFLOADS.iter().map(|(_, guest, _)| *guest).collect()
     }
 
-    /// What the guest can receive. An offload counts only with those that it depends on.
+    /// What the guest can receive. An offload counts only with those that it requires (virtio 1.2,
+    /// 5.1.3.1).
     pub fn offloads(self) -> Offloads {
         let accepted =
             OFFLOADS.iter().filter(|(_, guest, _)| self.contains(*guest | Self::GUEST_CSUM));

@@ -29,8 +29,8 @@ impl DeviceControl for NoDevice {
         Ok(())
     }
 
-    fn follow(&mut self, session: &Session) -> Result<(), Fatal> {
-        (0..session.pairs()).for_each(|pair| drop(session.plan(pair)));
+    fn apply_session(&mut self, session: &Session) -> Result<(), Fatal> {
+        (0..session.pairs()).for_each(|pair| drop(session.pair_config(pair)));
         Ok(())
     }
 

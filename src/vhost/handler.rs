@@ -1,4 +1,5 @@
-//! The messages that the `vhost` crate decodes, applied to the session.
+//! The messages that the `vhost` crate decodes ("Front-end message types"), applied to the session.
+//! `connection` handles the others.
 
 use std::fs::File;
 
@@ -12,23 +13,23 @@ use vhost::vhost_user::{
     GpuBackend, Result, VhostUserBackendReqHandlerMut, VhostUserProtocolFeatures,
 };
 
-use super::error::Violation;
+use super::error::ProtocolError;
 use super::features::{Features, PROTOCOL};
 use super::memory::{self, MAX_REGIONS, MemoryTable};
 use super::rings::{Common, Rings, Vring};
 use super::session::Session;
 use crate::ring::DirtyLog;
 
-type Checked<T> = std::result::Result<T, Violation>;
+type Checked<T> = std::result::Result<T, ProtocolError>;
 
 fn unsupported<T>() -> Result<T> {
-    Err(Violation::Unsupported.into())
+    Err(ProtocolError::Unsupported.into())
 }
 
 fn require_offered(bits: u64, offered: u64) -> Result<()> {
     match bits & !offered {
         0 => Ok(()),
-        others => Err(Violation::Features(others).into()),
+        others => Err(ProtocolError::Features(others).into()),
     }
 }
 
@@ -67,7 +68,7 @@ impl VhostUserBackendReqHandlerMut for Session {
     fn set_features(&mut self, bits: u64) -> Result<()> {
         require_offered(bits, self.offered.bits())?;
         self.features = Some(Features::from_bits_truncate(bits));
-        self.change_rings(Rings::follow_features)
+        self.change_rings(Rings::features_changed)
     }
 
     fn get_protocol_features(&mut self) -> Result<VhostUserProtocolFeatures> {
@@ -95,7 +96,7 @@ impl VhostUserBackendReqHandlerMut for Session {
         let mut table = MemoryTable::default();
         regions.iter().zip(files).try_for_each(|(region, file)| table.add(region, file))?;
         self.memory = table;
-        self.change_rings(Rings::follow_memory)?;
+        self.change_rings(Rings::memory_changed)?;
         Ok(None)
     }
 
@@ -110,7 +111,7 @@ impl VhostUserBackendReqHandlerMut for Session {
         _postcopy: Option<bool>,
     ) -> Result<Option<RegionBase>> {
         self.memory.add(region, file)?;
-        self.change_rings(Rings::follow_memory)?;
+        self.change_rings(Rings::memory_changed)?;
         Ok(None)
     }
 

@@ -1,6 +1,6 @@
 //! What the log says as a guest falls behind and recovers.
 
-use crate::logging::Throttle;
+use crate::logging::LogLimiter;
 use crate::rx_policy::Health;
 
 /// One pair's health, as far as it has been logged.
@@ -29,7 +29,7 @@ impl HealthLog {
         self.health
     }
 
-    pub fn follow(&mut self, change: Change, warnings: &Throttle, notices: &Throttle) {
+    pub fn update(&mut self, change: Change, warnings: &LogLimiter, notices: &LogLimiter) {
         let Change { pair, health, booting, shed, discarded } = change;
         let stall_warned = health == Health::Stalled && !booting;
         let now = Self { health, warned: stall_warned, shed_before: shed };

@@ -1,4 +1,6 @@
-//! The guest's memory, as the front end shares it.
+//! The guest's memory, as the front end shares it ("Memory access").
+//!
+//! Invariant: a region is mapped only if it lies within its file, and overlaps no other.
 
 use std::fs::File;
 use std::sync::Arc;
@@ -10,7 +12,7 @@ use vm_memory::{
     MmapRegion,
 };
 
-use super::error::Violation;
+use super::error::ProtocolError;
 
 /// The most regions: as many as QEMU uses.
 pub const MAX_REGIONS: usize = 512;
@@ -53,17 +55,20 @@ impl MemoryTable {
     }
 
     /// Adding a region again replaces it: QEMU 7.2 repeats each message for each pair.
-    pub fn add(&mut self, region: &VhostUserMemoryRegion, file: File) -> Result<(), Violation> {
+    pub fn add(&mut self, region: &VhostUserMemoryRegion, file: File) -> Result<(), ProtocolError> {
         let placement = Placement::from(region);
         let mapping = map(file, region.mmap_offset, placement.size)?;
         let mapping = GuestRegionMmap::new(mapping, GuestAddress(placement.guest))
-            .ok_or(Violation::RegionLayout)?;
+            .ok_or(ProtocolError::RegionLayout)?;
         self.remove(region);
         if self.placements.len() == MAX_REGIONS {
-            return Err(Violation::TooManyRegions(MAX_REGIONS));
+            return Err(ProtocolError::TooManyRegions(MAX_REGIONS));
         }
-        self.memory =
-            self.memory.insert_region(mapping.into()).map_err(|_| Violation::RegionLayout)?.into();
+        self.memory = self
+            .memory
+            .insert_region(mapping.into())
+            .map_err(|_| ProtocolError::RegionLayout)?
+            .into();
         self.placements.push(placement);
         Ok(())
     }
@@ -104,18 +109,18 @@ pub fn parse_table(body: &[u8], files: usize) -> Option<Vec<VhostUserMemoryRegio
 }
 
 /// Maps part of a file. Touching a mapping beyond its file's end would kill the process.
-pub fn map(file: File, offset: u64, size: u64) -> Result<MmapRegion, Violation> {
-    let failed = |error: &dyn std::error::Error| Violation::Map(error.to_string());
+pub fn map(file: File, offset: u64, size: u64) -> Result<MmapRegion, ProtocolError> {
+    let failed = |error: &dyn std::error::Error| ProtocolError::Map(error.to_string());
     let metadata = file.metadata().map_err(|error| failed(&error))?;
-    let end = offset.checked_add(size).ok_or(Violation::RegionLayout)?;
+    let end = offset.checked_add(size).ok_or(ProtocolError::RegionLayout)?;
     if metadata.is_file() && end > metadata.len() {
-        return Err(Violation::RegionBeyondFile { offset, size, file: metadata.len() });
+        return Err(ProtocolError::RegionBeyondFile { offset, size, file: metadata.len() });
     }
     let len = usize::try_from(size).map_err(|error| failed(&error))?;
     let huge = fstatfs(&file).ok().filter(|system| system.filesystem_type() == HUGETLBFS_MAGIC);
     let page = huge.and_then(|system| u64::try_from(system.block_size()).ok()).unwrap_or(1);
     if !size.is_multiple_of(page) || !offset.is_multiple_of(page) {
-        return Err(Violation::Map(format!(
+        return Err(ProtocolError::Map(format!(
             "{size} bytes at offset {offset} are not whole huge pages"
         )));
     }

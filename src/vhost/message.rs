@@ -1,4 +1,4 @@
-//! A look at the next message before the `vhost` crate reads it.
+//! A look at the next message ("Message Specification") before the `vhost` crate reads it.
 //!
 //! The crate blocks until a message is complete, and says nothing of what it has handled. Peeking
 //! keeps a silent front end from holding up the control thread, and tells which workers to pause.
@@ -28,13 +28,13 @@ pub enum Peeked {
 /// Whose workers must pause while a message is applied.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Scope {
-    Nobody,
+    NoPair,
     Pair(usize),
-    Everybody,
+    AllPairs,
 }
 
 /// What a request can change.
-enum Reach {
+enum Affects {
     Nothing,
     /// The ring whose index is in these bits of the body's first word.
     Ring {
@@ -43,7 +43,7 @@ enum Reach {
     Everything,
 }
 
-impl Reach {
+impl Affects {
     /// `None` for a request that is not supported. The crate never sees those, since it would act
     /// on some of them before it asks.
     fn of(request: FrontendReq) -> Option<Self> {
@@ -109,7 +109,7 @@ impl Message {
                 "{request:?} has the flags {flags:#x}, not those of a version 1 request"
             )));
         }
-        if Reach::of(request).is_none() {
+        if Affects::of(request).is_none() {
             return Err(invalid(format!("{request:?} is not supported")));
         }
         if size > MAX_MSG_SIZE {
@@ -123,18 +123,18 @@ impl Message {
 
     pub fn scope(&self, socket: &UnixStream) -> Scope {
         let mut start = [[0; 4]; 4];
-        match (Reach::of(self.request), sys::peek(socket, start.as_flattened_mut())) {
-            (Some(Reach::Nothing), _) => Scope::Nobody,
-            (Some(Reach::Ring { index_mask }), Ok(Received { len: 16, .. })) => {
+        match (Affects::of(self.request), sys::peek(socket, start.as_flattened_mut())) {
+            (Some(Affects::Nothing), _) => Scope::NoPair,
+            (Some(Affects::Ring { index_mask }), Ok(Received { len: 16, .. })) => {
                 match (self.request, (u32::from_ne_bytes(start[3]) & index_mask) as usize) {
                     // It may suspend the rings of other pairs.
                     (FrontendReq::SET_VRING_ENABLE, ring) if FIRST_PAIR.contains(&ring) => {
-                        Scope::Everybody
+                        Scope::AllPairs
                     }
                     (_, ring) => Scope::Pair(ring / 2),
                 }
             }
-            _ => Scope::Everybody,
+            _ => Scope::AllPairs,
         }
     }
 

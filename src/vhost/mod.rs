@@ -1,4 +1,11 @@
-//! The vhost-user protocol: one connection's messages, and what they do to the device.
+//! The vhost-user protocol: one front end's messages, and what they do to the device. Quoted names
+//! are sections of QEMU's `docs/interop/vhost-user.rst`, the specification.
+//!
+//! The control thread has one [`Device`], and at most one [`Connection`]. That applies each message
+//! to its `Session`, and the device then configures the TAP and the workers from that.
+//!
+//! Invariant: the workers that a message concerns are paused while it is applied. A bad message
+//! costs its connection, and nothing else.
 
 mod announce;
 mod commands;

@@ -1,6 +1,4 @@
-//! A connection, as it passes to a successor. It is a stored format.
-//!
-//! A running ring needs no position, since it goes on at its used index.
+//! Saves a session for a take-over, and restores it.
 
 use std::io;
 use std::sync::Arc;

@@ -1,5 +1,5 @@
-//! What one front end has set up. It is plain state: messages change it while the workers
-//! concerned are paused, and the device then follows it.
+//! What one front end has set up. It is plain state: messages change it while the workers concerned
+//! are paused, and the device is then configured from it.
 
 use std::sync::Arc;
 
@@ -14,7 +14,7 @@ use crate::packet::Offloads;
 use crate::ring::DirtyLog;
 use crate::stats::FrontEnd;
 use crate::tap::LinkState;
-use crate::worker::{Format, Plan, RingPlan};
+use crate::worker::{Format, PairConfig, RingConfig};
 
 /// What becomes of a pair's queue of the TAP.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -123,33 +123,33 @@ impl Session {
     }
 
     /// The control ring, if it runs here.
-    pub fn control_ring(&self) -> Option<(&Vring, RingPlan)> {
+    pub fn control_ring(&self) -> Option<(&Vring, RingConfig)> {
         let index = 2 * self.driver_pairs();
         let runs = self.accepted().contains(Features::CTRL_VQ) && self.runs(index);
         let ring = runs.then(|| &self.rings[index])?;
-        Some((ring, ring.plan(self.common())?))
+        Some((ring, ring.config(self.common())?))
     }
 
     /// What the worker of `pair` may do now. It must be paused.
-    pub fn plan(&self, pair: usize) -> Plan {
+    pub fn pair_config(&self, pair: usize) -> PairConfig {
         if pair >= self.driver_pairs() {
-            return Plan { discard_rx: true, ..Plan::default() };
+            return PairConfig { discard_rx: true, ..PairConfig::default() };
         }
         let (rx, tx) = (&self.rings[2 * pair], &self.rings[2 * pair + 1]);
         let queue = self.queue_use(pair);
-        Plan {
+        PairConfig {
             memory: self.memory.memory(),
             format: self.format(),
-            rx: rx.plan(self.common()).filter(|_| queue == QueueUse::Attach),
-            tx: tx.plan(self.common()),
+            rx: rx.config(self.common()).filter(|_| queue == QueueUse::Attach),
+            tx: tx.config(self.common()),
             discard_rx: queue == QueueUse::Detach,
             discard_tx: tx.state() == State::Discarding,
-            ..Plan::default()
+            ..PairConfig::default()
         }
     }
 
-    pub fn follow_link(&mut self, link: LinkState) {
-        if self.config.follow(link) && self.protocol.contains(VhostUserProtocolFeatures::CONFIG) {
+    pub fn update_link(&mut self, link: LinkState) {
+        if self.config.set_link(link) && self.protocol.contains(VhostUserProtocolFeatures::CONFIG) {
             self.config.announce_change();
         }
     }

@@ -1,7 +1,8 @@
-//! How much one direction may do before the other has its turn. The figures are vhost-net's.
+//! How much one direction may do before the other has its turn.
 
 use std::ops::AddAssign;
 
+/// vhost-net's `VHOST_NET_PKT_WEIGHT` and `VHOST_NET_WEIGHT`.
 const FRAMES: usize = 256;
 const BYTES: usize = 512 << 10;
 

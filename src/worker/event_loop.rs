@@ -1,4 +1,7 @@
-//! The worker's thread: give each direction its turn, and sleep when neither has work.
+//! The worker's thread: gives each direction its turn, and sleeps when neither has work.
+//!
+//! Invariant: before it sleeps it asks for a kick on each ring that it waits for, and then looks at
+//! that ring once more.
 
 use std::fs::File;
 use std::io;
@@ -11,16 +14,16 @@ use vhost_user_backend::{VringState, VringT};
 
 use super::Settings;
 use super::budget::Turn;
-use super::pair_config::{Plan, RingPlan};
+use super::pair_config::{PairConfig, RingConfig};
 use super::poller::{Poller, Ready};
 use super::rx::{Guest, Rx};
 use super::shared::Shared;
 use super::tx::Tx;
-use crate::logging::Throttle;
+use crate::logging::LogLimiter;
 use crate::offload::{Merger, Span};
 use crate::ring::{Access, Context, Ring};
 use crate::stats::{DropReason, QueueStats};
-use crate::take_over::Snapshot;
+use crate::take_over::WorkerSnapshot;
 use crate::tap_io::QueueIo;
 
 /// QEMU 11 kicks a ring itself when it starts that, so a kick this soon need not be the guest's.
@@ -31,11 +34,11 @@ pub struct EventLoop<'s> {
     pair: usize,
     settings: &'s Settings,
     shared: &'s Shared,
-    warnings: &'s Throttle,
+    warnings: &'s LogLimiter,
     tap: QueueIo,
     poller: Poller,
     rx: Rx<'s>,
-    plan_began: Instant,
+    resumed_at: Instant,
 }
 
 impl<'s> EventLoop<'s> {
@@ -44,7 +47,7 @@ impl<'s> EventLoop<'s> {
         queue: Arc<File>,
         settings: &'s Settings,
         shared: &'s Shared,
-        warnings: &'s Throttle,
+        warnings: &'s LogLimiter,
     ) -> io::Result<Self> {
         let tap = QueueIo::new(queue, settings.engine)?;
         let poller = Poller::new(tap.as_raw_fd(), shared.doorbell.as_raw_fd())?;
@@ -56,7 +59,7 @@ impl<'s> EventLoop<'s> {
             tap,
             poller,
             rx: Rx::new(pair, settings.rules, settings.coalescing, &shared.stats.rx),
-            plan_began: Instant::now(),
+            resumed_at: Instant::now(),
         })
     }
 
@@ -70,46 +73,50 @@ impl<'s> EventLoop<'s> {
         self.rx.drain(&mut self.tap)
     }
 
-    pub fn unload(&mut self) -> Snapshot {
-        let (frames, learnt) = self.rx.unload();
+    pub fn take_snapshot(&mut self) -> WorkerSnapshot {
+        let (frames, learnt) = self.rx.take_snapshot();
         let frames = frames.into_iter().map(Into::into).collect();
-        Snapshot { frames, stats: self.shared.stats.clone(), learnt: Some(learnt) }
+        WorkerSnapshot { frames, stats: self.shared.stats.clone(), learnt: Some(learnt) }
     }
 
-    pub fn load(&mut self, snapshot: Snapshot) {
+    pub fn restore_snapshot(&mut self, snapshot: WorkerSnapshot) {
         self.shared.stats.assign(&snapshot.stats);
-        self.rx.load(snapshot.frames.iter(), snapshot.learnt);
+        self.rx.restore_snapshot(snapshot.frames.iter(), snapshot.learnt);
     }
 
-    /// Serves `plan` until the doorbell rings. The rings' locks are held throughout.
-    pub fn run(&mut self, plan: &Plan) -> io::Result<()> {
+    /// Serves `config` until the doorbell rings. The rings' locks are held throughout.
+    pub fn run(&mut self, config: &PairConfig) -> io::Result<()> {
         let [mut rx_state, mut tx_state] =
-            [&plan.rx, &plan.tx].map(|ring| ring.as_ref().map(|ring| ring.vring.get_mut()));
+            [&config.rx, &config.tx].map(|ring| ring.as_ref().map(|ring| ring.vring.get_mut()));
         let kicks = [(&rx_state, Ready::RX_KICK), (&tx_state, Ready::TX_KICK)]
             .map(|(state, meaning)| state.as_deref().and_then(kick_fd).map(|fd| (fd, meaning)));
         for (fd, meaning) in kicks.into_iter().flatten() {
             self.poller.add(fd, meaning)?;
         }
 
-        self.plan_began = Instant::now();
+        self.resumed_at = Instant::now();
         let stats = &self.shared.stats;
-        let room_for_header = Access::Write(plan.format.header_len);
+        let room_for_header = Access::Write(config.format.header_len);
         let rx_ring = self.open(
-            plan,
-            plan.rx.as_ref().zip(rx_state.as_deref_mut()),
+            config,
+            config.rx.as_ref().zip(rx_state.as_deref_mut()),
             room_for_header,
             &stats.rx.queue,
         );
-        let tx_ring =
-            self.open(plan, plan.tx.as_ref().zip(tx_state.as_deref_mut()), Access::Read, &stats.tx);
-        let rx_ring = plan.rx.as_ref().map(|ring| ring.id).zip(rx_ring);
-        let (mut guest, batch) = (self.rx.attach(plan, rx_ring), self.settings.rules.batch);
+        let tx_ring = self.open(
+            config,
+            config.tx.as_ref().zip(tx_state.as_deref_mut()),
+            Access::Read,
+            &stats.tx,
+        );
+        let rx_ring = config.rx.as_ref().map(|ring| ring.id).zip(rx_ring);
+        let (mut guest, batch) = (self.rx.attach(config, rx_ring), self.settings.rules.batch);
         let span = if self.tap.writes_can_block() { Span::Neighbours } else { Span::Batch };
-        let merger = Merger::new(self.settings.coalescing, span, plan.format.header_len);
+        let merger = Merger::new(self.settings.coalescing, span, config.format.header_len);
         self.serve(
             guest.as_mut(),
             tx_ring.map(|ring| {
-                Tx::new(self.pair, ring, plan, batch, merger, &stats.tx, self.warnings)
+                Tx::new(self.pair, ring, config, batch, merger, &stats.tx, self.warnings)
             }),
         )?;
         self.rx.detach(guest);
@@ -118,8 +125,8 @@ impl<'s> EventLoop<'s> {
 
     fn open<'a>(
         &self,
-        plan: &'a Plan,
-        ring: Option<(&'a RingPlan, &'a mut VringState)>,
+        config: &'a PairConfig,
+        ring: Option<(&'a RingConfig, &'a mut VringState)>,
         access: Access,
         stats: &'a QueueStats,
     ) -> Option<Ring<'a>>
@@ -129,7 +136,7 @@ impl<'s> EventLoop<'s> {
         let (ring, state) = ring?;
         let context = Context {
             name: if access == Access::Read { "TX" } else { "RX" },
-            memory: &plan.memory,
+            memory: &config.memory,
             access,
             log: ring.log.as_ref().map(|(log, address)| (&**log, *address)),
             error_fd: ring.error_fd.as_deref(),
@@ -219,7 +226,7 @@ impl<'s> EventLoop<'s> {
         // Cloud Hypervisor kicks every ring after a pause, also one that the guest has never used.
         // Every guest uses the first.
         let first_is_blank = || self.pair == 0 && rx_ring.is_some_and(Ring::looks_untouched);
-        if ring.looks_untouched() && first_is_blank() && self.plan_began.elapsed() > FRONT_END_KICKS
+        if ring.looks_untouched() && first_is_blank() && self.resumed_at.elapsed() > FRONT_END_KICKS
         {
             self.warnings.warn(format_args!(
                 "the guest kicked a ring that looks blank; its memory must be shared: \

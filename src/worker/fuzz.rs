@@ -10,9 +10,9 @@ use vm_memory::{Bytes, GuestAddress, GuestMemoryAtomic, GuestMemoryMmap, MmapReg
 
 use super::rx::Rx;
 use super::tx::Tx;
-use super::{Format, Plan, RingId};
+use super::{Format, PairConfig, RingId};
 use crate::fuzzing::{Number, next};
-use crate::logging::Throttle;
+use crate::logging::LogLimiter;
 use crate::offload::{Coalescing, Merger, Span};
 use crate::packet::{HEADER_LEN, Offloads};
 use crate::ring::{Access, Context, DirtyLog, Ring};
@@ -73,7 +73,7 @@ pub fn rings(input: &[u8]) {
         offloads: Offloads::CSUM,
         mtu: None,
     };
-    let plan = Plan { format, ..Plan::default() };
+    let config = PairConfig { format, ..PairConfig::default() };
     let limit = if on(2) { LimitMode::Auto } else { LimitMode::Off };
     let backlog = if on(3) { Backlog::FairQueue } else { Backlog::Qdisc };
     let rules = Rules { batch: 4, limit, backlog, ..Rules::default() };
@@ -81,7 +81,7 @@ pub fn rings(input: &[u8]) {
     let (host, tap) = UnixDatagram::pair().unwrap();
     [&host, &tap].iter().for_each(|socket| socket.set_nonblocking(true).unwrap());
     let mut tap = QueueIo::new(File::from(OwnedFd::from(tap)).into(), Engine::Plain).unwrap();
-    let (stats, warnings) = (PairStats::default(), Throttle::new(String::new()));
+    let (stats, warnings) = (PairStats::default(), LogLimiter::new(String::new()));
     let log = DirtyLog::new(MmapRegion::new(2).unwrap());
     let context = |access, stats| Context {
         name: "",
@@ -101,8 +101,8 @@ pub fn rings(input: &[u8]) {
     let coalescing = if on(6) { Coalescing::on(Offloads::all()) } else { Coalescing::OFF };
     let merger = Merger::new(coalescing, Span::Neighbours, format.header_len);
     let mut rx = Rx::new(0, rules, coalescing, &stats.rx);
-    let mut guest = rx.attach(&plan, Some((RingId::unique(), rx_ring))).unwrap();
-    let mut tx = Tx::new(0, tx_ring, &plan, rules.batch, merger, &stats.tx, &warnings);
+    let mut guest = rx.attach(&config, Some((RingId::unique(), rx_ring))).unwrap();
+    let mut tx = Tx::new(0, tx_ring, &config, rules.batch, merger, &stats.tx, &warnings);
 
     let mut written = 0;
     while !input.is_empty() {

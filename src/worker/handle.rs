@@ -1,4 +1,7 @@
-//! A worker, as the control thread sees it.
+//! A worker, as the control thread sees it: commands go to its thread, and each is answered.
+//!
+//! Invariant: a command is sent only to a paused worker, and the control thread never waits for an
+//! answer without a timeout.
 
 use std::fs::File;
 use std::io;
@@ -12,12 +15,12 @@ use nix::sys::eventfd::EventFd;
 use nix::unistd::Pid;
 
 use super::event_loop::EventLoop;
-use super::pair_config::Plan;
+use super::pair_config::PairConfig;
 use super::settings::Settings;
 use super::shared::{Shared, Status};
-use crate::logging::Throttle;
+use crate::logging::LogLimiter;
 use crate::stats::{DropReason, PairStats};
-use crate::take_over::Snapshot;
+use crate::take_over::WorkerSnapshot;
 
 /// A worker has ten seconds to answer. They are counted in steps, so that a time in which the
 /// whole process was stopped counts as one.
@@ -50,11 +53,11 @@ impl Drop for EndGuard<'_> {
 
 /// Each but the last is answered when it is done.
 enum Command {
-    Run(Plan),
+    Run(PairConfig),
     Flush(DropReason),
     Drain,
-    Unload(Sender<Snapshot>),
-    Load(Box<Snapshot>),
+    TakeSnapshot(Sender<WorkerSnapshot>),
+    RestoreSnapshot(Box<WorkerSnapshot>),
     End,
 }
 
@@ -73,10 +76,10 @@ impl Worker {
         pair: usize,
         queue: Arc<File>,
         settings: Settings,
-        news: Arc<EventFd>,
+        status_event: Arc<EventFd>,
     ) -> Result<Self, Error> {
         let failed = move |error| Error::Io(pair, error);
-        let shared = Arc::new(Shared::new(news).map_err(failed)?);
+        let shared = Arc::new(Shared::new(status_event).map_err(failed)?);
         let (commands, their_commands) = mpsc::channel();
         let (their_answers, answers) = mpsc::channel();
         let theirs = shared.clone();
@@ -105,7 +108,7 @@ impl Worker {
 
     /// Fails if the thread has ended.
     pub fn check(&mut self) -> Result<(), Error> {
-        if self.shared.has_ended() { Err(self.cause_of_death()) } else { Ok(()) }
+        if self.shared.has_ended() { Err(self.exit_cause()) } else { Ok(()) }
     }
 
     /// Returns once the worker has finished its batch and let go of its plan.
@@ -122,8 +125,8 @@ impl Worker {
         !self.running
     }
 
-    pub fn resume(&mut self, plan: Plan) -> Result<(), Error> {
-        self.send(Command::Run(plan))?;
+    pub fn resume(&mut self, config: PairConfig) -> Result<(), Error> {
+        self.send(Command::Run(config))?;
         self.running = true;
         Ok(())
     }
@@ -141,35 +144,35 @@ impl Worker {
     }
 
     /// Takes the waiting frames away, and pauses. They must be loaded again, here or elsewhere.
-    pub fn unload(&mut self) -> Result<Snapshot, Error> {
+    pub fn take_snapshot(&mut self) -> Result<WorkerSnapshot, Error> {
         let (sender, snapshot) = mpsc::channel();
-        self.send(Command::Unload(sender))?;
+        self.send(Command::TakeSnapshot(sender))?;
         self.await_answer()?;
         snapshot.try_recv().map_err(|_| Error::Hung(self.pair))
     }
 
-    pub fn load(&mut self, snapshot: Snapshot) -> Result<(), Error> {
-        self.send(Command::Load(snapshot.into()))?;
+    pub fn restore_snapshot(&mut self, snapshot: WorkerSnapshot) -> Result<(), Error> {
+        self.send(Command::RestoreSnapshot(snapshot.into()))?;
         self.await_answer()
     }
 
     fn send(&mut self, command: Command) -> Result<(), Error> {
         self.pause()?;
-        self.commands.send(command).map_err(|_| self.cause_of_death())
+        self.commands.send(command).map_err(|_| self.exit_cause())
     }
 
     fn await_answer(&mut self) -> Result<(), Error> {
         for _ in 0..ANSWER_STEPS {
             match self.answers.recv_timeout(ANSWER_STEP) {
                 Ok(()) => return Ok(()),
-                Err(RecvTimeoutError::Disconnected) => return Err(self.cause_of_death()),
+                Err(RecvTimeoutError::Disconnected) => return Err(self.exit_cause()),
                 Err(RecvTimeoutError::Timeout) => {}
             }
         }
         Err(Error::Hung(self.pair))
     }
 
-    fn cause_of_death(&mut self) -> Error {
+    fn exit_cause(&mut self) -> Error {
         match self.thread.take().map(JoinHandle::join) {
             Some(Ok(Err(error))) => error,
             _ => Error::Panicked(self.pair),
@@ -212,15 +215,15 @@ fn serve_commands(
     commands: &Receiver<Command>,
     answers: &Sender<()>,
 ) -> io::Result<()> {
-    let warnings = Throttle::new(format!("pair {pair}"));
+    let warnings = LogLimiter::new(format!("pair {pair}"));
     let mut event_loop = EventLoop::new(pair, queue, settings, shared, &warnings)?;
     while answers.send(()).is_ok() {
         match commands.recv() {
-            Ok(Command::Run(plan)) => event_loop.run(&plan)?,
+            Ok(Command::Run(config)) => event_loop.run(&config)?,
             Ok(Command::Flush(reason)) => event_loop.flush(reason)?,
             Ok(Command::Drain) => event_loop.drain()?,
-            Ok(Command::Unload(sender)) => drop(sender.send(event_loop.unload())),
-            Ok(Command::Load(snapshot)) => event_loop.load(*snapshot),
+            Ok(Command::TakeSnapshot(sender)) => drop(sender.send(event_loop.take_snapshot())),
+            Ok(Command::RestoreSnapshot(snapshot)) => event_loop.restore_snapshot(*snapshot),
             Ok(Command::End) | Err(_) => break,
         }
     }

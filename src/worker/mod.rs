@@ -1,7 +1,10 @@
-//! One thread for each queue pair. A frame's path is in `rx` and `tx`.
+//! One thread for each queue pair. A frame's path is in `rx` and `tx`, and `event_loop` runs both.
 //!
-//! A worker owns its TAP queue, and its rings for as long as it runs a [`Plan`]. The control thread
-//! changes its world in one way only: pause it, change things, and resume it with a new plan.
+//! `vhost::Device` drives each through a [`Worker`]. A worker owns its TAP queue, and its rings for
+//! as long as it runs with one [`PairConfig`].
+//!
+//! Invariant: the control thread changes what a worker uses in one way only: it pauses the worker,
+//! makes the change, and resumes it with a new configuration.
 
 mod budget;
 mod event_loop;
@@ -16,6 +19,6 @@ mod shared;
 mod tx;
 
 pub use handle::{Error, Worker, check_cpus};
-pub use pair_config::{Format, Plan, RingId, RingPlan};
+pub use pair_config::{Format, PairConfig, RingConfig, RingId};
 pub use settings::Settings;
 pub use shared::Status;

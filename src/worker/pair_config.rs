@@ -1,4 +1,4 @@
-//! Everything that a worker needs from the front end, fixed from a resume to the next pause.
+//! All that a worker needs from the front end. It is fixed from a resume to the next pause.
 
 use std::fs::File;
 use std::sync::Arc;
@@ -33,7 +33,7 @@ impl RingId {
 }
 
 /// A ring that has been started.
-pub struct RingPlan {
+pub struct RingConfig {
     pub id: RingId,
     pub vring: VringMutex,
     pub error_fd: Option<Arc<File>>,
@@ -43,11 +43,11 @@ pub struct RingPlan {
 
 /// The default has no rings: frames from the TAP wait.
 #[derive(Default)]
-pub struct Plan {
+pub struct PairConfig {
     pub memory: Arc<GuestMemoryMmap>,
     pub format: Format,
-    pub rx: Option<RingPlan>,
-    pub tx: Option<RingPlan>,
+    pub rx: Option<RingConfig>,
+    pub tx: Option<RingConfig>,
     /// The RX ring is disabled, so frames from the TAP do not wait for it.
     pub discard_rx: bool,
     /// The TX ring is started but disabled, so its frames are completed and not sent.

@@ -1,4 +1,5 @@
-//! What a worker sleeps on.
+//! What a worker sleeps on: an epoll set with its kicks, its TAP queue, a timer, and the doorbell
+//! with which the control thread pauses it.
 
 use std::io;
 use std::os::fd::{AsRawFd, RawFd};
@@ -26,8 +27,9 @@ bitflags::bitflags! {
 const EDGE: Events = Events::EPOLLIN.union(Events::EPOLLET);
 /// The token of the TAP, whose events say the rest.
 const TAP: Ready = Ready::empty();
-/// How long the TAP may go unused and unwatched. See `watch_tap`.
-const BLIND_SPELL: Duration = Duration::from_millis(100);
+/// How long the TAP may go unused and unwatched, which is how late its deletion may be noticed. See
+/// `watch_tap`.
+const UNWATCHED_TIME: Duration = Duration::from_millis(100);
 
 pub struct Poller {
     epoll: RawFd,
@@ -74,7 +76,7 @@ impl Poller {
         interest.set(Events::EPOLLIN, readable);
         interest.set(Events::EPOLLOUT, writable);
         self.ignored_since = (!readable).then(|| self.ignored_since.unwrap_or_else(Instant::now));
-        match self.ignored_since.map(|since| since + BLIND_SPELL) {
+        match self.ignored_since.map(|since| since + UNWATCHED_TIME) {
             Some(end) if Instant::now() < end => self.wake_by(end)?,
             end => interest.set(Events::EPOLLPRI, end.is_some()),
         }

@@ -1,4 +1,4 @@
-//! How the workers work.
+//! The options that concern the workers. They are the same for all, and never change.
 
 use std::time::Duration;
 

@@ -1,4 +1,7 @@
-//! What a worker and the control thread both see.
+//! What a running worker and the control thread both see: its counters, and its [`Status`].
+//!
+//! A worker cannot change the TAP's filter or offloads itself, since those belong to the whole
+//! device. It sets its status, and the control thread does that.
 
 use std::io;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -20,7 +23,7 @@ pub struct Status {
 
 impl Status {
     /// Returns whether it has changed. `room` is the longest frame that the guest's buffers hold.
-    pub(super) fn follow(&mut self, decision: &Decision<'_>, room: impl FnOnce() -> usize) -> bool {
+    pub(super) fn update(&mut self, decision: &Decision<'_>, room: impl FnOnce() -> usize) -> bool {
         let early_drop = match decision.filter {
             Filter::Oversize => Some(EarlyDrop::LongerThan(room())),
             Filter::Floods(floods) => {
@@ -43,18 +46,18 @@ pub struct Shared {
     /// Tells the worker to let go of its plan.
     pub doorbell: EventFd,
     /// Tells the control thread to look at the rest.
-    news: Arc<EventFd>,
+    status_event: Arc<EventFd>,
     /// Locked only when it changes.
     status: Mutex<Status>,
     ended: AtomicBool,
 }
 
 impl Shared {
-    pub fn new(news: Arc<EventFd>) -> io::Result<Self> {
+    pub fn new(status_event: Arc<EventFd>) -> io::Result<Self> {
         Ok(Self {
             stats: PairStats::default(),
             doorbell: EventFd::from_flags(EfdFlags::EFD_CLOEXEC)?,
-            news,
+            status_event,
             status: Mutex::default(),
             ended: AtomicBool::new(false),
         })
@@ -66,7 +69,7 @@ impl Shared {
 
     pub fn set_status(&self, status: Status) {
         *self.status.lock().unwrap_or_else(PoisonError::into_inner) = status;
-        signal(&self.news);
+        signal(&self.status_event);
     }
 
     pub fn status(&self) -> Status {
@@ -75,7 +78,7 @@ impl Shared {
 
     pub fn set_ended(&self) {
         self.ended.store(true, Ordering::Release);
-        signal(&self.news);
+        signal(&self.status_event);
     }
 
     pub fn has_ended(&self) -> bool {

@@ -1,8 +1,10 @@
-//! From the guest to the TAP.
+//! From the guest to the TAP (virtio 1.2, 5.1.6.2). `event_loop` calls [`Tx::poll`].
 //!
 //! Each round takes a batch of chains, has the kernel copy them straight from the guest's memory,
-//! and publishes them. A frame that cannot be sent is counted and completed like any other.
-//! With coalescing, runs of frames go in one write instead, from the merger's copy.
+//! and publishes them. With coalescing, a run of frames goes in one write, from the merger's copy.
+//!
+//! Invariant: each chain is completed once, in order, and its frame is either sent or counted as
+//! dropped.
 
 use std::io;
 use std::time::Instant;
@@ -12,8 +14,8 @@ use probe::probe;
 use vm_memory::VolatileSlice;
 
 use super::budget::{Turn, Work};
-use super::pair_config::Plan;
-use crate::logging::Throttle;
+use super::pair_config::PairConfig;
+use crate::logging::LogLimiter;
 use crate::offload::{Frames, Merger, Role};
 use crate::packet::{HEADER_LEN, MAX_FRAME, MIN_FRAME};
 use crate::rate_limit::{Quota, TokenCache};
@@ -25,7 +27,7 @@ use crate::tap_io::{Batch, Outcome, QueueIo};
 #[derive(Clone, Copy)]
 struct Outgoing {
     chain: Chain,
-    first_piece: usize,
+    first_slice: usize,
     /// Why it is not even offered to the kernel.
     refusal: Option<DropReason>,
 }
@@ -41,7 +43,7 @@ impl Frames for InRing<'_, '_> {
     }
 
     fn copy(&self, frame: usize, offset: usize, to: &mut [u8]) {
-        self.ring.copy_out(self.batch[frame].first_piece, offset, to);
+        self.ring.copy_out(self.batch[frame].first_slice, offset, to);
     }
 }
 
@@ -61,20 +63,20 @@ pub struct Tx<'a> {
     /// Frames wait for the limit on the rate until then.
     deadline: Option<Instant>,
     stats: &'a QueueStats,
-    warnings: &'a Throttle,
+    warnings: &'a LogLimiter,
 }
 
 impl<'a> Tx<'a> {
     pub fn new(
         pair: usize,
         ring: Ring<'a>,
-        plan: &Plan,
+        config: &PairConfig,
         max_batch: usize,
         merger: Merger,
         stats: &'a QueueStats,
-        warnings: &'a Throttle,
+        warnings: &'a LogLimiter,
     ) -> Self {
-        let (header_len, discard) = (plan.format.header_len, plan.discard_tx);
+        let (header_len, discard) = (config.format.header_len, config.discard_tx);
         let (batch, outcomes) = (Vec::with_capacity(max_batch), Vec::with_capacity(max_batch));
         Self {
             pair,
@@ -86,7 +88,7 @@ impl<'a> Tx<'a> {
             outcomes,
             max_batch,
             blocked: false,
-            tokens: TokenCache::new(plan.limits.from_guest.clone(), Instant::now()),
+            tokens: TokenCache::new(config.limits.from_guest.clone(), Instant::now()),
             deadline: None,
             stats,
             warnings,
@@ -120,11 +122,11 @@ impl<'a> Tx<'a> {
 
     /// The oldest chains, as far as the budget and `quota` allow.
     fn choose_batch(&mut self, quota: Quota) {
-        let (mut first_piece, mut planned) = (0, Work::default());
+        let (mut first_slice, mut planned) = (0, Work::default());
         self.batch.clear();
         for &chain in self.ring.chains() {
-            self.batch.push(Outgoing { chain, first_piece, refusal: self.refusal(&chain) });
-            first_piece += chain.pieces;
+            self.batch.push(Outgoing { chain, first_slice, refusal: self.refusal(&chain) });
+            first_slice += chain.slices;
             planned.add_frame(chain.len);
             if planned.exhausts_budget()
                 || planned.frames >= quota.frames
@@ -139,9 +141,9 @@ impl<'a> Tx<'a> {
         let (roles, merged) = self.merger.merge(&InRing { ring: &self.ring, batch: &self.batch });
         let (merged, mut padding) = (VolatileSlice::from(merged), [0; HEADER_LEN]);
         let padding = VolatileSlice::from(&mut padding[self.header_len..]);
-        let (mut writes, mut pieces) = (tap.batch(), self.ring.pieces());
+        let (mut writes, mut slices) = (tap.batch(), self.ring.slices());
         for (frame, role) in self.batch.iter().zip(roles) {
-            let mut parts = pieces.by_ref().take(frame.chain.pieces);
+            let mut parts = slices.by_ref().take(frame.chain.slices);
             match role {
                 Role::Alone if frame.refusal.is_none() => push(&mut writes, &mut parts, padding),
                 Role::Leads(run) => writes.push(merged.subslice(run.start, run.len())),
@@ -187,7 +189,7 @@ impl<'a> Tx<'a> {
 
     fn refusal(&self, chain: &Chain) -> Option<DropReason> {
         match chain.len.saturating_sub(self.header_len) {
-            _ if chain.defect.is_some() => Some(DropReason::BadChain),
+            _ if chain.error.is_some() => Some(DropReason::BadChain),
             _ if self.discard => Some(DropReason::QueueDisabled),
             ..MIN_FRAME => Some(DropReason::Runt),
             MIN_FRAME..=MAX_FRAME => None,
@@ -198,9 +200,9 @@ impl<'a> Tx<'a> {
     #[cold]
     fn drop_frame(&self, chain: &Chain, reason: DropReason) {
         self.stats.dropped(reason, 1);
-        match chain.defect {
-            Some(defect) => {
-                self.warnings.warn(format_args!("dropped a frame from the guest: {defect}"))
+        match chain.error {
+            Some(error) => {
+                self.warnings.warn(format_args!("dropped a frame from the guest: {error}"))
             }
             None if reason == DropReason::QueueDisabled => {}
             None => self

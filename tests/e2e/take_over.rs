@@ -20,10 +20,10 @@ use rustix::net::{
     SendAncillaryMessage, SendFlags, recvmsg, sendmsg,
 };
 
-use crate::common::{as_nobody, lossless, plug, run, without_buffers};
-use crate::start_up::refuses;
-use crate::tools::Tool::FirstRelease;
-use crate::tools::{FIRST_RELEASE, fetched};
+use crate::cli::start_up::refuses;
+use crate::support::common::{as_nobody, lossless, plug, run, without_buffers};
+use crate::support::tools::Tool::FirstRelease;
+use crate::support::tools::{FIRST_RELEASE, fetched};
 
 on_both_engines!(
     a_hundred_upgrades_lose_repeat_and_reorder_nothing[Backpressure],
@@ -34,7 +34,7 @@ on_both_engines!(
 once!(
     the_first_release_hands_over_under_traffic[Backpressure, FirstRelease],
     the_first_release_hands_over_a_pause[FirstRelease],
-    a_frame_that_is_half_cut_passes_on[Uso],
+    a_frame_that_is_half_segmented_passes_on[Uso],
     large_frames_pass_on_to_a_successor_that_does_not_coalesce,
     a_stalled_guest_recovers_under_the_successor,
     half_a_message_is_finished_under_the_successor,
@@ -52,7 +52,7 @@ register!(
     the_first_release_hands_over_the_mtu,
     Crosvm
 );
-register!(a_drivers_choices_pass_on, "", "auto", [], a_drivers_choices_pass_on, Crosvm);
+register!(a_drivers_settings_pass_on, "", "auto", [], a_drivers_settings_pass_on, Crosvm);
 
 fn a_hundred_upgrades_lose_repeat_and_reorder_nothing(host: &Host) {
     let options = lossless("--queue-pairs 2");
@@ -75,7 +75,7 @@ fn the_first_release_hands_over_a_pause(host: &Host) {
         let mut backend = first_release(host, &options);
         let mut guest = Guest::with(&backend, Driver { pairs: 2, ..Driver::default() });
         let wire = Wire::duplex(TAP);
-        let flows = crate::multiqueue::flows(&wire, &mut guest);
+        let flows = crate::vhost::multiqueue::flows(&wire, &mut guest);
         (0..4).for_each(|ring| guest.halt_ring(ring, how));
         flows
             .iter()
@@ -90,7 +90,7 @@ fn the_first_release_hands_over_a_pause(host: &Host) {
         }
         guest.rx.iter_mut().for_each(|rx| rx.expect(&mut Checker::default(), waiting));
         assert_eq!(wire.receive(), frame);
-        crate::multiqueue::flows(&wire, &mut guest);
+        crate::vhost::multiqueue::flows(&wire, &mut guest);
         assert_eq!(backend.stats().losses(), 0);
     }
 }
@@ -108,7 +108,7 @@ fn the_first_release_hands_over_the_mtu(host: &Host) {
 fn upgrade_under_traffic(host: &Host, mut backend: Backend, options: &str, upgrades: u64) {
     let mut guest = Guest::with(&backend, Driver { pairs: 2, ..Driver::default() });
     let wire = Wire::duplex(TAP);
-    let flow = crate::multiqueue::flows(&wire, &mut guest)[1];
+    let flow = crate::vhost::multiqueue::flows(&wire, &mut guest)[1];
     let (changes, done) = (host.link(TAP, "carrier_changes"), AtomicBool::new(false));
     let (rx, tx) = (&mut guest.rx[1], &mut guest.tx[0]);
     // A longer frame ends each stream.
@@ -181,7 +181,7 @@ fn waiting_frames_and_counters_pass_on(host: &Host) {
     }
 }
 
-fn a_frame_that_is_half_cut_passes_on(host: &Host) {
+fn a_frame_that_is_half_segmented_passes_on(host: &Host) {
     let driver = Driver { rx_buffers: 8, refill_at: 1, ..Driver::default() };
     let (mut backend, _, mut guest) = plug(host, "--coalesce on", driver);
     let payload = Vec::from_iter((0..40).flat_map(|segment| [segment; 1000]));
@@ -317,7 +317,7 @@ fn half_a_message_is_finished_under_the_successor(host: &Host) {
     guest.exchange(&wire, 60);
 }
 
-fn a_drivers_choices_pass_on(host: &Host) {
+fn a_drivers_settings_pass_on(host: &Host) {
     let driver =
         Driver { pairs: 3, features: MODERN | GUEST_CSUM | GUEST_TSO4, ..Driver::default() };
     let (mut backend, _, mut guest) = plug(host, "--queue-pairs 3 --mac 02:00:00:00:00:07", driver);
@@ -326,7 +326,10 @@ fn a_drivers_choices_pass_on(host: &Host) {
     backend.upgrade(host, "--queue-pairs 3 --offloads none");
     assert_eq!((backend.stats().active_pairs(), guest.front_end.config(0)), (2, config));
     guest.enable(3);
-    assert_eq!(crate::multiqueue::spray(&Wire::sender(TAP).unlimited(), &mut guest, 0), [0, 1, 2]);
+    assert_eq!(
+        crate::vhost::multiqueue::spray(&Wire::sender(TAP).unlimited(), &mut guest, 0),
+        [0, 1, 2]
+    );
 }
 
 fn a_client_without_a_front_end_is_replaced(host: &Host) {

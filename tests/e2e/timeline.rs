@@ -8,7 +8,7 @@ use rig::{Host, lab};
 use timeline::scenario::{GuestKind, Reader, Scenario};
 use timeline::{Timeline, perfetto, picture};
 
-use crate::tools::Tool;
+use crate::support::tools::Tool;
 
 once!(the_backend_wakes_the_queue_after_half_the_ring[Backpressure, Uprobes, Tool::Perf], vhost_net_wakes_it_for_a_batch[Backpressure, Uprobes, VhostNet, Tool::Perf]);
 
@@ -54,7 +54,7 @@ fn the_backend_wakes_the_queue_after_half_the_ring(host: &Host) {
     );
     assert!(on.backlog.iter().any(|(_, frames)| *frames > 100) && !on.refills.is_empty());
     assert!(
-        on.gate.iter().any(|span| span.label == "at the limit")
+        on.delivery.iter().any(|span| span.label == "at the limit")
             && on.limit.iter().all(|(_, limit)| *limit > 0)
     );
 

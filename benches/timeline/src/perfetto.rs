@@ -29,7 +29,7 @@ pub fn trace(timelines: &[(String, Timeline)]) -> Value {
         };
         for (name, spans) in [
             ("queue stopped, until woken by", &timeline.stops),
-            ("gate", &timeline.gate),
+            ("gate", &timeline.delivery),
             ("intake", &timeline.intake_stops),
         ] {
             track(name, &mut spans.iter().map(|span| (span.start, span.end, span.label.clone())));

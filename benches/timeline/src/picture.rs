@@ -152,7 +152,7 @@ impl Panel<'_, '_> {
             self.spans(
                 "gate closed",
                 "",
-                timeline.gate.iter().filter(|span| span.label != "open"),
+                timeline.delivery.iter().filter(|span| span.label != "open"),
             )?;
             self.level("gate's limit", &timeline.limit)?;
             self.marks("guest's refills", timeline.refills.iter().copied(), BLUE)?;

@@ -10,7 +10,7 @@ use clap::ValueEnum;
 use qemu_guest::{Nic, Qemu, Vm};
 use rig::Card;
 use rig::sys::{self, IFF_BACKPRESSURE, TAP_FLAGS};
-use rig::{Backend, Driver, Guest, Host, KernelFeature, PATIENCE, Rx, VhostNet, Wire, frame, lab};
+use rig::{Backend, Driver, Guest, Host, KernelFeature, Rx, TIMEOUT, VhostNet, Wire, frame, lab};
 
 use crate::{Result, Subject, Timeline, record};
 
@@ -96,7 +96,7 @@ impl Scenario<'_> {
         let rate = u32::try_from(lab::scaled(GUEST_RATE))?;
         let (offered, done) = (rx.is_some().then_some(4 * rate), &AtomicBool::new(false));
         // Beside the flood, an emulated perf can take minutes to start.
-        let longest = lab::stretched(PATIENCE) + self.duration;
+        let longest = lab::stretched(TIMEOUT) + self.duration;
         record(Subject { tap: TAP, queue: 0 }, self.duration, self.data, |recording| {
             thread::scope(|scope| {
                 scope.spawn(move || {

@@ -36,7 +36,7 @@ pub struct Timeline {
     pub limit: Series,
     /// When the kernel's queue was stopped, and who woke it.
     pub stops: Vec<Span>,
-    pub gate: Vec<Span>,
+    pub delivery: Vec<Span>,
     pub intake_stops: Vec<Span>,
     /// The frames of each batch, and those that the guest had taken at each refill.
     pub batches: Series,
@@ -178,9 +178,9 @@ impl Timeline {
                 if self.limit.last().is_none_or(|last| last.1 != limit) {
                     self.limit.push((time, limit));
                 }
-                if self.gate.last().is_none_or(|last| last.label != *state) {
-                    self.gate.last_mut().into_iter().for_each(|last| last.end = time);
-                    begin(&mut self.gate, state);
+                if self.delivery.last().is_none_or(|last| last.label != *state) {
+                    self.delivery.last_mut().into_iter().for_each(|last| last.end = time);
+                    begin(&mut self.delivery, state);
                 }
             }
             _ => {}

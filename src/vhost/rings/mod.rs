@@ -15,7 +15,7 @@ use state::Event;
 pub use state::State;
 pub use vring::{Common, Part, Vring};
 
-use super::error::Violation;
+use super::error::ProtocolError;
 
 /// The RX and the TX ring of the first pair. No driver goes without them (virtio 1.2, 5.1.2), so
 /// they stand for the whole device.
@@ -46,11 +46,11 @@ impl Rings {
         &mut self,
         index: u32,
         common: Common<'_>,
-        change: impl FnOnce(&mut Vring) -> Result<T, Violation>,
-    ) -> Result<T, Violation> {
+        change: impl FnOnce(&mut Vring) -> Result<T, ProtocolError>,
+    ) -> Result<T, ProtocolError> {
         let pairs = self.pairs();
         let ring = self.rings.get_mut(index as usize);
-        let ring = ring.ok_or(Violation::NoSuchRing { ring: index, pairs })?;
+        let ring = ring.ok_or(ProtocolError::NoSuchRing { ring: index, pairs })?;
         let result = change(ring)?;
         ring.advance(common)?;
         self.note_new_driver();
@@ -58,7 +58,12 @@ impl Rings {
     }
 
     /// SET_VRING_ENABLE. From the moment that the first pair is not enabled, the device is pausing.
-    pub fn enable(&mut self, index: u32, on: bool, common: Common<'_>) -> Result<(), Violation> {
+    pub fn enable(
+        &mut self,
+        index: u32,
+        on: bool,
+        common: Common<'_>,
+    ) -> Result<(), ProtocolError> {
         self.change(index, common, |ring| {
             ring.unchecked |= on && !ring.state().is_enabled();
             if on {
@@ -85,7 +90,7 @@ impl Rings {
     }
 
     /// SET_FEATURES. That may be a new driver's, so no stopped ring resumes where it was.
-    pub fn follow_features(&mut self, common: Common<'_>) -> Result<(), Violation> {
+    pub fn features_changed(&mut self, common: Common<'_>) -> Result<(), ProtocolError> {
         for ring in &mut self.rings {
             if common.enables_all_rings() {
                 // One that was disabled is of the last driver, which could enable rings.
@@ -100,13 +105,13 @@ impl Rings {
     }
 
     /// A ring that failed for want of memory may work now.
-    pub fn follow_memory(&mut self, common: Common<'_>) -> Result<(), Violation> {
-        self.rings.iter().for_each(Vring::revive);
+    pub fn memory_changed(&mut self, common: Common<'_>) -> Result<(), ProtocolError> {
+        self.rings.iter().for_each(Vring::clear_fault);
         self.advance(common)
     }
 
     /// Starts and stops the rings after a change to what they have in common.
-    pub fn advance(&mut self, common: Common<'_>) -> Result<(), Violation> {
+    pub fn advance(&mut self, common: Common<'_>) -> Result<(), ProtocolError> {
         self.rings.iter_mut().try_for_each(|ring| ring.advance(common))?;
         self.note_new_driver();
         Ok(())

@@ -1,6 +1,4 @@
-//! A ring, as it passes to a successor. It is a stored format.
-//!
-//! Fields with a default are absent from what the first release that could hand over saves.
+//! Saves a ring for a take-over, and restores it.
 
 use std::io;
 use std::sync::Arc;

@@ -12,10 +12,10 @@ use vm_memory::{GuestMemoryAtomic, GuestMemoryMmap};
 use super::state::{Event, State};
 use crate::ring::DirtyLog;
 use crate::vhost::descriptors::{event_fd, notifier, notify};
-use crate::vhost::error::Violation;
+use crate::vhost::error::ProtocolError;
 use crate::vhost::features::Features;
 use crate::vhost::memory::MemoryTable;
-use crate::worker::{RingId, RingPlan};
+use crate::worker::{RingConfig, RingId};
 
 /// Virtio 1.2, 2.7: the most entries of a split virtqueue.
 const MAX_SIZE: u16 = 32_768;
@@ -120,9 +120,9 @@ impl Vring {
         }
     }
 
-    pub fn set_size(&mut self, size: u32) -> Result<(), Violation> {
+    pub fn set_size(&mut self, size: u32) -> Result<(), ProtocolError> {
         let valid = u16::try_from(size).ok().filter(|size| size.is_power_of_two());
-        let size = Some(valid.ok_or(Violation::RingSize(size))?);
+        let size = Some(valid.ok_or(ProtocolError::RingSize(size))?);
         // With another size, a ring in use would reach beyond its areas. It is being set up anew.
         if self.state.is_processed() && self.layout.size != size {
             self.kick = None;
@@ -137,15 +137,15 @@ impl Vring {
         (self.layout, self.unchecked) = (Layout { areas, log_address, ..self.layout }, true);
     }
 
-    pub fn set_base(&mut self, base: u32) -> Result<(), Violation> {
-        self.base = base.try_into().map_err(|_| Violation::RingBase(base))?;
+    pub fn set_base(&mut self, base: u32) -> Result<(), ProtocolError> {
+        self.base = base.try_into().map_err(|_| ProtocolError::RingBase(base))?;
         self.started.iter().for_each(|started| started.queue.set_queue_next_avail(self.base));
         Ok(())
     }
 
     /// A ring that had a kick descriptor starts anew with this one.
-    pub fn set_kick(&mut self, kick: Option<File>) -> Result<(), Violation> {
-        let mut kick = event_fd(kick.ok_or(Violation::NoKick)?)?;
+    pub fn set_kick(&mut self, kick: Option<File>) -> Result<(), ProtocolError> {
+        let mut kick = event_fd(kick.ok_or(ProtocolError::NoKick)?)?;
         // A worker polls a ring when it starts, so a kick from before that says nothing.
         let _ = kick.read(&mut [0; 8]);
         self.stop();
@@ -154,7 +154,7 @@ impl Vring {
         Ok(())
     }
 
-    pub fn set_call(&mut self, call: Option<File>) -> Result<(), Violation> {
+    pub fn set_call(&mut self, call: Option<File>) -> Result<(), ProtocolError> {
         self.call = call.map(notifier).transpose()?;
         if let Some(started) = &self.started {
             started.queue.set_call(self.call.as_ref().map(copy).transpose()?);
@@ -164,7 +164,7 @@ impl Vring {
         Ok(())
     }
 
-    pub fn set_error_fd(&mut self, file: Option<File>) -> Result<(), Violation> {
+    pub fn set_error_fd(&mut self, file: Option<File>) -> Result<(), ProtocolError> {
         self.error_fd = file.map(notifier).transpose()?.map(Arc::new);
         Ok(())
     }
@@ -198,7 +198,7 @@ impl Vring {
     }
 
     /// Gives a ring that was put out of service another chance.
-    pub(super) fn revive(&self) {
+    pub(super) fn clear_fault(&self) {
         self.started.iter().for_each(|started| started.queue.set_queue_ready(true));
     }
 
@@ -217,7 +217,7 @@ impl Vring {
     }
 
     /// Starts or stops it, as its parts now demand. With another layout it is another ring.
-    pub(super) fn advance(&mut self, common: Common<'_>) -> Result<(), Violation> {
+    pub(super) fn advance(&mut self, common: Common<'_>) -> Result<(), ProtocolError> {
         if let Some(Areas::FrontEnd(addresses)) = self.layout.areas
             && let [Some(table), Some(avail), Some(used)] =
                 addresses.map(|address| common.memory.translate(address))
@@ -238,13 +238,13 @@ impl Vring {
         Ok(())
     }
 
-    fn build_queue(&self, layout: (u16, [u64; 3])) -> Result<Started, Violation> {
+    fn build_queue(&self, layout: (u16, [u64; 3])) -> Result<Started, ProtocolError> {
         let (size, [table, avail, used]) = layout;
         // The queue's own view of memory stays empty: each plan carries the current one.
         let queue = VringMutex::new(GuestMemoryAtomic::new(GuestMemoryMmap::new()), MAX_SIZE)
             .expect("a valid size");
         queue.set_queue_size(size);
-        queue.set_queue_info(table, avail, used).map_err(|_| Violation::RingAlignment)?;
+        queue.set_queue_info(table, avail, used).map_err(|_| ProtocolError::RingAlignment)?;
         queue.set_queue_next_avail(self.base);
         queue.set_queue_ready(true);
         queue.set_kick(self.kick.as_deref().map(copy).transpose()?);
@@ -260,12 +260,12 @@ impl Vring {
     }
 
     /// What a worker needs to process it, if it may.
-    pub fn plan(&self, common: Common<'_>) -> Option<RingPlan> {
+    pub fn config(&self, common: Common<'_>) -> Option<RingConfig> {
         let Started { id, queue, layout: (_, [.., used]) } =
             self.started.as_ref().filter(|_| self.state.is_processed())?;
         queue.set_queue_event_idx(common.has(Features::EVENT_IDX));
         let log = common.log.filter(|_| common.has(Features::LOG_ALL));
-        Some(RingPlan {
+        Some(RingConfig {
             id: *id,
             vring: queue.clone(),
             error_fd: self.error_fd.clone(),
@@ -274,6 +274,6 @@ impl Vring {
     }
 }
 
-fn copy(file: &File) -> Result<File, Violation> {
-    file.try_clone().map_err(Violation::Descriptor)
+fn copy(file: &File) -> Result<File, ProtocolError> {
+    file.try_clone().map_err(ProtocolError::Descriptor)
 }

@@ -1,4 +1,7 @@
-//! The guest's RX ring: deliver frames, publish them, and tell how many the guest has taken.
+//! The guest's RX ring (virtio 1.2, 5.1.6.4): delivers frames, publishes them, and tells how many
+//! the guest has taken.
+//!
+//! Invariant: the guest gets a frame whole, with only the offloads that it accepted, or not at all.
 
 use vm_memory::VolatileSlice;
 
@@ -21,9 +24,9 @@ enum Fit {
 
 /// What became of a frame.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Offer {
+pub enum Delivery {
     /// It was delivered, or dropped and counted because the guest can never take it.
-    Gone,
+    Done,
     /// It is unchanged, and has to wait for buffers.
     NoRoom,
 }
@@ -92,40 +95,40 @@ impl<'a> Guest<'a> {
     }
 
     /// Copies a frame that has the TAP's header to the guest.
-    pub(super) fn offer(&mut self, frame: &mut [u8]) -> Offer {
+    pub(super) fn offer(&mut self, frame: &mut [u8]) -> Delivery {
         let len = frame.len().saturating_sub(HEADER_LEN);
-        let Some(header) = self.check(frame, len) else { return Offer::Gone };
+        let Some(header) = self.check(frame, len) else { return Delivery::Done };
         match self.fit(self.format.header_len + len) {
             Fit::Chains(count) => {
                 self.ring.fill(self.guest_view(frame, header, count));
                 self.complete(len, count);
             }
-            Fit::NotYet => return Offer::NoRoom,
+            Fit::NotYet => return Delivery::NoRoom,
             Fit::Never => self.stats.queue.dropped(DropReason::TooBig, 1),
         }
-        Offer::Gone
+        Delivery::Done
     }
 
     /// The memory for a direct read, without the header's, if it holds any frame that it ever could.
-    pub(super) fn lend(&mut self) -> Option<impl Iterator<Item = VolatileSlice<'_>>> {
+    pub(super) fn direct_buffers(&mut self) -> Option<impl Iterator<Item = VolatileSlice<'_>>> {
         // A frame that is dropped after a direct read would leave pages changed and not logged.
         if self.ring.is_logged() {
             return None;
         }
         let len = if self.format.mergeable { HEADER_LEN + MAX_FRAME } else { 0 };
         let Fit::Chains(count) = self.fit(len) else { return None };
-        let pieces = self.ring.chains().iter().take(count.into()).map(|chain| chain.pieces).sum();
+        let slices = self.ring.chains().iter().take(count.into()).map(|chain| chain.slices).sum();
         let mut skip = self.format.header_len;
-        let memory = self.ring.pieces().take(pieces).filter_map(move |piece| {
-            let rest = piece.offset(skip).ok();
-            skip = skip.saturating_sub(piece.len());
+        let memory = self.ring.slices().take(slices).filter_map(move |slice| {
+            let rest = slice.offset(skip).ok();
+            skip = skip.saturating_sub(slice.len());
             rest
         });
-        (pieces <= MAX_DESCRIPTORS).then_some(memory)
+        (slices <= MAX_DESCRIPTORS).then_some(memory)
     }
 
-    /// Completes a frame of `len` bytes that has been read into the memory from `lend`.
-    pub(super) fn deliver_lent(&mut self, tap_header: &mut [u8], len: usize) {
+    /// Completes a frame of `len` bytes that has been read into the memory from `direct_buffers`.
+    pub(super) fn complete_direct(&mut self, tap_header: &mut [u8], len: usize) {
         let Some(header) = self.check(tap_header, len) else { return };
         if let Fit::Chains(count) = self.fit(self.format.header_len + len) {
             self.ring.fill(self.guest_view(tap_header, header, count));
@@ -136,8 +139,8 @@ impl<'a> Guest<'a> {
         }
     }
 
-    /// Copies out the start of a frame that has been read into the memory from `lend`.
-    pub(super) fn take_back(&self, to: &mut [u8]) {
+    /// Copies out the start of a frame that has been read into the memory from `direct_buffers`.
+    pub(super) fn copy_back(&self, to: &mut [u8]) {
         self.ring.copy_out(0, self.format.header_len, to);
     }
 

@@ -1,10 +1,11 @@
-//! From the TAP to the guest: decide, move a batch, complete.
+//! From the TAP to the guest: decide, move a batch, complete. `event_loop` calls [`Rx::poll`].
 //!
 //! ```text
 //! source (the TAP) --> waiting (in order, or in the fair queue) --> guest (its ring)
 //! ```
 //!
-//! The three only move frames. Every decision is the [`Policy`]'s.
+//! Invariant: the three only move frames, and count each one that is dropped. Every decision is the
+//! [`Policy`]'s.
 
 mod guest;
 mod metrics;
@@ -21,7 +22,7 @@ use source::Source;
 use waiting::Waiting;
 
 use super::budget::{Turn, Work};
-use super::pair_config::{Plan, RingId};
+use super::pair_config::{PairConfig, RingId};
 use super::shared::Status;
 use crate::offload::Coalescing;
 use crate::rate_limit::TokenCache;
@@ -31,7 +32,7 @@ use crate::stats::{DropReason, RxStats};
 use crate::take_over::Learnt;
 use crate::tap_io::QueueIo;
 
-/// The most frames that one flush or drain reads, in case they keep coming.
+/// The most frames that one flush or drain reads, in case they keep coming: about a second's worth.
 const MAX_FLUSH: usize = 1 << 20;
 
 /// What ends the sleep after a turn: the first of these to come.
@@ -114,7 +115,7 @@ impl<'s> Rx<'s> {
         decision.budget.filter(|_| !yields).or_else(|| {
             let deadline = decision.wait.timeout.and_then(|timeout| now.checked_add(timeout));
             self.sleep = Sleep { tap: decision.wait.tap, kick: decision.wait.kick, deadline };
-            self.status_changed |= self.status.follow(&decision, || guest.map_or(0, Guest::room));
+            self.status_changed |= self.status.update(&decision, || guest.map_or(0, Guest::room));
             if !decision.keeps_fair_queue {
                 self.waiting.free_fair_queue();
             }
@@ -159,14 +160,18 @@ impl<'s> Rx<'s> {
 
     /// Takes the RX ring of a new plan, if that has one. What the policy has learnt about a ring
     /// outlives a change of memory or of descriptors.
-    pub fn attach<'a>(&mut self, plan: &Plan, ring: Option<(RingId, Ring<'a>)>) -> Option<Guest<'a>>
+    pub fn attach<'a>(
+        &mut self,
+        config: &PairConfig,
+        ring: Option<(RingId, Ring<'a>)>,
+    ) -> Option<Guest<'a>>
     where
         's: 'a,
     {
-        self.tokens = TokenCache::new(plan.limits.to_guest.clone(), Instant::now());
+        self.tokens = TokenCache::new(config.limits.to_guest.clone(), Instant::now());
         let (known, in_flight) = (self.ring.take(), self.in_flight.take());
         let Some((id, ring)) = ring else {
-            let state = if plan.discard_rx { RingState::Disabled } else { RingState::Stopped };
+            let state = if config.discard_rx { RingState::Disabled } else { RingState::Stopped };
             self.policy.set_ring(state);
             return None;
         };
@@ -177,7 +182,7 @@ impl<'s> Rx<'s> {
             self.policy.set_ring(RingState::Running { size, event_idx });
             InFlight::new(size, ring.taken_index(), ring.is_unused())
         });
-        Some(Guest::new(ring, plan.format, in_flight, self.stats))
+        Some(Guest::new(ring, config.format, in_flight, self.stats))
     }
 
     /// Lets go of the ring at the end of a plan.
@@ -197,16 +202,20 @@ impl<'s> Rx<'s> {
     }
 
     /// Gives up the waiting frames, oldest first. They still count as held.
-    pub fn unload(&mut self) -> (Vec<Vec<u8>>, Learnt) {
+    pub fn take_snapshot(&mut self) -> (Vec<Vec<u8>>, Learnt) {
         let (policy, in_flight) = (self.policy.clone(), self.in_flight.clone());
         let learnt = Learnt { policy, in_flight, elapsed: self.decided.elapsed() };
-        (self.waiting.unload(Instant::now()), learnt)
+        (self.waiting.take_all(Instant::now()), learnt)
     }
 
-    /// Takes such frames, when none waits. For the policy, no time has passed since `unload`.
-    pub fn load(&mut self, frames: impl Iterator<Item = impl AsRef<[u8]>>, learnt: Option<Learnt>) {
+    /// Takes such frames, when none waits. For the policy, no time has passed since `take_snapshot`.
+    pub fn restore_snapshot(
+        &mut self,
+        frames: impl Iterator<Item = impl AsRef<[u8]>>,
+        learnt: Option<Learnt>,
+    ) {
         let now = Instant::now();
-        frames.for_each(|frame| self.waiting.load(frame.as_ref(), now));
+        frames.for_each(|frame| self.waiting.push(frame.as_ref(), now));
         if let Some(Learnt { policy, elapsed, in_flight }) = learnt {
             (self.policy, self.ring) = (policy.with_rules(self.rules), None);
             (self.in_flight, self.metrics.gauges) = (in_flight, self.policy.gauges());

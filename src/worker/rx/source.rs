@@ -103,30 +103,30 @@ impl<'s> Source<'s> {
             && !intake.drained
             && !intake.work.exhausts_budget()
         {
-            let Some(buffers) = guest.lend() else { break };
+            let Some(buffers) = guest.direct_buffers() else { break };
             let (header, overflow) = self.scratch.split_at_mut(HEADER_LEN);
-            let (mut batch, mut lent) = (tap.batch(), 0);
-            let buffers = buffers.inspect(|buffer| lent += buffer.len());
+            let (mut batch, mut offered) = (tap.batch(), 0);
+            let buffers = buffers.inspect(|buffer| offered += buffer.len());
             batch.push([header.into()].into_iter().chain(buffers).chain([overflow.into()]));
             let outcome = batch.read()?[0];
             intake.add(outcome)?;
             let Ok(len) = outcome.map(|len| len.saturating_sub(HEADER_LEN)) else { continue };
             if !Header::of(&self.scratch).suits(offloads) {
-                slots.push(|slot| self.reassemble(guest, lent, len, slot));
+                slots.push(|slot| self.reassemble(guest, offered, len, slot));
                 break;
             }
-            guest.deliver_lent(&mut self.scratch[..HEADER_LEN], len);
+            guest.complete_direct(&mut self.scratch[..HEADER_LEN], len);
         }
         Ok(self.counted(intake))
     }
 
-    /// Copies to `slot` a frame of `len` bytes, which was read with `lent` bytes of the guest's.
-    fn reassemble(&self, guest: &Guest<'_>, lent: usize, len: usize, slot: &mut [u8]) -> usize {
+    /// Copies to `slot` a frame of `len` bytes, which was read with `offered` bytes of the guest's.
+    fn reassemble(&self, guest: &Guest<'_>, offered: usize, len: usize, slot: &mut [u8]) -> usize {
         let (header, overflow) = self.scratch.split_at(HEADER_LEN);
         let len = len.min(SLOT - HEADER_LEN);
         slot[..HEADER_LEN].copy_from_slice(header);
-        let (start, end) = slot[HEADER_LEN..][..len].split_at_mut(lent.min(len));
-        guest.take_back(start);
+        let (start, end) = slot[HEADER_LEN..][..len].split_at_mut(offered.min(len));
+        guest.copy_back(start);
         end.copy_from_slice(&overflow[..end.len()]);
         HEADER_LEN + len
     }

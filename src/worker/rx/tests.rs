@@ -12,7 +12,7 @@ use virtio_queue::desc::split::Descriptor;
 use vm_memory::{Bytes, GuestAddress, GuestMemoryAtomic, GuestMemoryMmap};
 
 use super::*;
-use crate::logging::Throttle;
+use crate::logging::LogLimiter;
 use crate::packet::HEADER_LEN;
 use crate::ring::{Access, Context};
 use crate::rx_policy::{Backlog, Gso, Health, LimitMode};
@@ -81,7 +81,7 @@ impl Ends {
 
     /// One turn under a plan of its own, as if the front end had sent a message before each.
     fn turn(&self, rx: &mut Rx<'_>) -> Status {
-        let (mut state, warnings) = (self.vring.get_mut(), Throttle::new(String::new()));
+        let (mut state, warnings) = (self.vring.get_mut(), LogLimiter::new(String::new()));
         let context = Context {
             name: "RX",
             memory: &self.memory,
@@ -93,7 +93,7 @@ impl Ends {
         };
         let format = Format { header_len: HEADER_LEN, mergeable: true, ..Format::default() };
         let ring = Ring::open(&mut state, context).map(|ring| (self.id.get(), ring));
-        let mut guest = rx.attach(&Plan { format, ..Plan::default() }, ring);
+        let mut guest = rx.attach(&PairConfig { format, ..PairConfig::default() }, ring);
         rx.poll(&mut self.tap(), guest.as_mut()).unwrap();
         let status = rx.status.clone();
         rx.detach(guest);
@@ -175,8 +175,8 @@ fn a_successor_goes_on_with_the_same_policy_and_tracker() {
     ends.post(3);
     ends.send(&mut old, &[300; 8]);
     ends.turn(&mut old);
-    let (frames, learnt) = old.unload();
-    new.load(frames.iter(), Some(learnt));
+    let (frames, learnt) = old.take_snapshot();
+    new.restore_snapshot(frames.iter(), Some(learnt));
     assert_eq!(new.policy, old.policy);
 
     let (counts, stops) = (ends.counts(), ends.stats.rx.stops.get());

@@ -7,10 +7,10 @@
 
 use std::time::Instant;
 
-use super::guest::{Guest, Offer};
+use super::guest::{Delivery, Guest};
 use super::slots::{SLOT, Slots};
 use crate::aqm::{FairQueue, Losses};
-use crate::offload::Splitter;
+use crate::offload::Segmenter;
 use crate::packet::{HEADER_LEN, Offloads};
 use crate::rx_policy::{Batch, Budget, Flood, OversizeRule, Shortage, Surplus};
 use crate::stats::{DropReason, RxStats};
@@ -18,7 +18,7 @@ use crate::worker::budget::Work;
 
 /// What came of offering frames to the guest.
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Offered {
+pub struct DeliveryOutcome {
     /// The frames that it got, or can never take.
     pub work: Work,
     pub head_moved: bool,
@@ -33,27 +33,27 @@ pub struct Waiting<'s> {
     /// It has had frames since the last report.
     queued: bool,
     /// For the first frame in the slots, and for one that was queued with no guest in sight.
-    slots_splitter: Splitter,
-    fair_splitter: Splitter,
+    slots_segmenter: Segmenter,
+    fair_segmenter: Segmenter,
     stats: &'s RxStats,
 }
 
 impl<'s> Waiting<'s> {
     pub fn new(batch: usize, stats: &'s RxStats) -> Self {
-        let (slots_splitter, fair_splitter) = Default::default();
+        let (slots_segmenter, fair_segmenter) = Default::default();
         Self {
             slots: Slots::new(batch),
             fair: None,
             queued: false,
-            slots_splitter,
-            fair_splitter,
+            slots_segmenter,
+            fair_segmenter,
             stats,
         }
     }
 
     /// A large frame counts as one until it is being cut.
     pub fn len(&self) -> usize {
-        let segments = self.slots_splitter.following() + self.fair_splitter.following();
+        let segments = self.slots_segmenter.following() + self.fair_segmenter.following();
         self.slots.len() + self.fair_len() + segments
     }
 
@@ -72,7 +72,7 @@ impl<'s> Waiting<'s> {
         budget: Budget,
         mut guest: Option<&mut Guest<'_>>,
         now: Instant,
-    ) -> Offered {
+    ) -> DeliveryOutcome {
         let mut queued = Work::default();
         if budget.surplus == Surplus::Queue
             && self.fair.as_ref().is_some_and(|fair| !fair.is_idle())
@@ -90,27 +90,27 @@ impl<'s> Waiting<'s> {
         offered
     }
 
-    fn offer(&mut self, budget: Budget, guest: &mut Guest<'_>, now: Instant) -> Offered {
-        let (mut offered, offloads) = (Offered::default(), guest.offloads());
+    fn offer(&mut self, budget: Budget, guest: &mut Guest<'_>, now: Instant) -> DeliveryOutcome {
+        let (mut offered, offloads) = (DeliveryOutcome::default(), guest.offloads());
         guest.prefetch(budget.frames.min(self.len()));
         while offered.work.frames < budget.frames && guest.unpublished().bytes < budget.bytes {
             let fair = self.fair.as_mut().filter(|fair| fair.len() > 0);
             let from_queue = fair.is_some();
-            let (front, splitter) = match fair {
+            let (front, segmenter) = match fair {
                 Some(fair) => {
-                    (fair.front(budget.surplus == Surplus::Queue, now), &mut self.fair_splitter)
+                    (fair.front(budget.surplus == Surplus::Queue, now), &mut self.fair_segmenter)
                 }
-                None => (self.slots.front(), &mut self.slots_splitter),
+                None => (self.slots.front(), &mut self.slots_segmenter),
             };
-            let Some(frame) = front.map(|frame| splitter.part(frame, offloads)) else { break };
+            let Some(frame) = front.map(|frame| segmenter.part(frame, offloads)) else { break };
             let len = frame.len();
-            if let following @ 1.. = splitter.following() {
+            if let following @ 1.. = segmenter.following() {
                 guest.prefetch((1 + following).min(budget.frames - offered.work.frames));
             }
             match (guest.offer(frame), budget.surplus) {
-                (Offer::Gone, _) => {}
-                (Offer::NoRoom, Surplus::Discard(reason)) => self.stats.queue.dropped(reason, 1),
-                (Offer::NoRoom, _) => {
+                (Delivery::Done, _) => {}
+                (Delivery::NoRoom, Surplus::Discard(reason)) => self.stats.queue.dropped(reason, 1),
+                (Delivery::NoRoom, _) => {
                     offered.shortage = self.shortage(budget.oversize, guest);
                     if offered.shortage.is_some() {
                         break;
@@ -121,8 +121,8 @@ impl<'s> Waiting<'s> {
             offered.work.add_frame(len);
             offered.head_moved = true;
             match self.fair.as_mut().filter(|_| from_queue) {
-                Some(fair) if self.fair_splitter.advance() => fair.pop(),
-                None if self.slots_splitter.advance() => self.slots.pop(),
+                Some(fair) if self.fair_segmenter.advance() => fair.pop(),
+                None if self.slots_segmenter.advance() => self.slots.pop(),
                 Some(_) | None => {}
             }
         }
@@ -150,10 +150,10 @@ impl<'s> Waiting<'s> {
         while let Some(frame) = self.slots.front() {
             let fair = self.fair.get_or_insert_with(|| FairQueue::new(HEADER_LEN));
             self.queued = true;
-            let part = self.slots_splitter.part(frame, offloads);
+            let part = self.slots_segmenter.part(frame, offloads);
             work.add_frame(part.len());
             fair.push(part, now);
-            if self.slots_splitter.advance() {
+            if self.slots_segmenter.advance() {
                 self.slots.pop();
             }
         }
@@ -161,25 +161,25 @@ impl<'s> Waiting<'s> {
     }
 
     /// Takes out all frames. One that is being cut comes as the rest of its segments.
-    pub fn unload(&mut self, now: Instant) -> Vec<Vec<u8>> {
+    pub fn take_all(&mut self, now: Instant) -> Vec<Vec<u8>> {
         self.count_changes();
         let mut frames = Vec::new();
         if let Some(fair) = &mut self.fair {
             while let Some(frame) = fair.front(false, now) {
-                self.fair_splitter.finish(frame, &mut frames);
+                self.fair_segmenter.finish(frame, &mut frames);
                 fair.pop();
             }
         }
         self.fair = None;
         while let Some(frame) = self.slots.front() {
-            self.slots_splitter.finish(frame, &mut frames);
+            self.slots_segmenter.finish(frame, &mut frames);
             self.slots.pop();
         }
         frames
     }
 
     /// Adds a frame as if it had been read.
-    pub fn load(&mut self, frame: &[u8], now: Instant) {
+    pub fn push(&mut self, frame: &[u8], now: Instant) {
         if self.slots.is_full() {
             self.enqueue(None, now);
         }
@@ -199,8 +199,8 @@ impl<'s> Waiting<'s> {
         self.count_changes();
         self.stats.queue.dropped(reason, self.len());
         self.slots.clear();
-        self.slots_splitter.abandon();
-        self.fair_splitter.abandon();
+        self.slots_segmenter.abandon();
+        self.fair_segmenter.abandon();
         self.fair = None;
     }
 
@@ -223,8 +223,8 @@ impl<'s> Waiting<'s> {
     /// Counts the frames that cutting has added, and those that the fair queue has dropped.
     /// Returns the former.
     fn count_changes(&mut self) -> usize {
-        let added = self.slots_splitter.take_added() + self.fair_splitter.take_added();
-        self.stats.queue.cut_into_more(added);
+        let added = self.slots_segmenter.take_added() + self.fair_segmenter.take_added();
+        self.stats.queue.segmented(added);
         let losses = self.fair.as_mut().map(FairQueue::take_losses).unwrap_or_default();
         if losses != Losses::default() {
             self.stats.queue.dropped(DropReason::AqmOverflow, losses.overflowed);

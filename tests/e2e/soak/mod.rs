@@ -24,7 +24,7 @@ use rig::features::*;
 use rig::frame::{self, Checker};
 use rig::lab::scaled;
 use rig::packet::Packet;
-use rig::{Backend, Driver, Guest, Host, PATIENCE, TAP, Wire};
+use rig::{Backend, Driver, Guest, Host, TAP, TIMEOUT, Wire};
 use strum::VariantArray;
 
 use footprint::Footprint;
@@ -256,7 +256,7 @@ impl Soak<'_> {
                 }
             }
             let stats = || self.backend.stats().0;
-            assert!(progress.elapsed() < PATIENCE, "stalled: {:?} {}", self.options, stats());
+            assert!(progress.elapsed() < TIMEOUT, "stalled: {:?} {}", self.options, stats());
             thread::yield_now();
         }
     }
@@ -304,7 +304,7 @@ fn run(host: &Host, mut random: Rng, (frames, faults): (u64, u64), number: u64) 
     }
     // A fair queue is freed a second after its use.
     let late = || Footprint::of(&soak.backend);
-    let bounded = upgrades || rig::holds_within(PATIENCE, || !late().has_outgrown(early));
+    let bounded = upgrades || rig::holds_within(TIMEOUT, || !late().has_outgrown(early));
     assert!(bounded, "the backend leaks: {early:?} in the first half, and {:?} at the end", late());
     tallies
 }

@@ -13,11 +13,11 @@ use std::time::Instant;
 
 use nix::sys::signal::Signal;
 
-use crate::{Host, PATIENCE, Process, Stats, TAP, Vmm, artefact, sys, wait_until};
+use crate::{Host, Process, Stats, TAP, TIMEOUT, Vmm, artefact, sys, wait_until};
 
 /// What software guests have seen in their rings.
 #[derive(Debug, Default)]
-pub(crate) struct Ledger {
+pub(crate) struct GuestCounts {
     pub kept: AtomicBool,
     pub received: AtomicU64,
     pub sent: AtomicU64,
@@ -31,7 +31,7 @@ pub struct Backend {
     pub socket: PathBuf,
     /// The TAP's counts of frames read and written before this backend.
     before: [u64; 2],
-    pub(crate) ledger: Arc<Ledger>,
+    pub(crate) counts: Arc<GuestCounts>,
     pub(crate) vmm: Vmm,
 }
 
@@ -93,7 +93,7 @@ impl Backend {
             process,
             socket: socket.into(),
             before: [0; 2],
-            ledger: Arc::default(),
+            counts: Arc::default(),
             vmm: host.vmm,
         };
         let stats = backend.stats();
@@ -136,7 +136,7 @@ impl Backend {
     pub fn stats(&self) -> Stats {
         let mut socket = UnixStream::connect(format!("{}.stats", self.socket.display()))
             .expect("a running backend");
-        socket.set_read_timeout(Some(PATIENCE)).unwrap();
+        socket.set_read_timeout(Some(TIMEOUT)).unwrap();
         let mut json = Vec::new();
         socket.read_to_end(&mut json).unwrap();
         Stats(serde_json::from_slice(&json).expect("statistics from a running backend"))
@@ -161,7 +161,7 @@ impl Backend {
 
     /// Leaves the guests' counts out of the final check, for a test that wrecks its rings.
     pub fn distrust_guests(&self) {
-        self.ledger.kept.store(false, Relaxed);
+        self.counts.kept.store(false, Relaxed);
     }
 
     /// The first count that does not add up.
@@ -182,9 +182,9 @@ impl Backend {
             ));
             sums.push(("TX in the kernel", written, stats.get("/tap/rx_packets") - self.before[1]));
         }
-        if self.ledger.kept.load(Relaxed) {
-            sums.push(("RX in the guest", sum(&["rx/frames"]), self.ledger.received.load(Relaxed)));
-            sums.push(("TX in the guest", sum(&["tx/taken"]), self.ledger.sent.load(Relaxed)));
+        if self.counts.kept.load(Relaxed) {
+            sums.push(("RX in the guest", sum(&["rx/frames"]), self.counts.received.load(Relaxed)));
+            sums.push(("TX in the guest", sum(&["tx/taken"]), self.counts.sent.load(Relaxed)));
         }
         let (what, ours, theirs) = sums.into_iter().find(|(_, ours, theirs)| ours != theirs)?;
         Some(format!("{what}: {ours} against {theirs} in {}", stats.0))
@@ -219,7 +219,7 @@ impl Drop for Backend {
         // A report is not one instant, so frames on their way can make it disagree with itself.
         let start = Instant::now();
         wait_until("the frames are accounted for", || match self.discrepancy(&self.stats()) {
-            Some(discrepancy) if start.elapsed() > PATIENCE / 8 => panic!("{discrepancy}"),
+            Some(discrepancy) if start.elapsed() > TIMEOUT / 8 => panic!("{discrepancy}"),
             discrepancy => discrepancy.is_none(),
         });
         self.signal(Signal::SIGTERM);

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use crate::{Descriptor, Memory, PATIENCE, Queue};
+use crate::{Descriptor, Memory, Queue, TIMEOUT};
 
 /// One command is on its way at a time.
 pub struct Control {
@@ -46,7 +46,7 @@ impl Control {
         self.queue.offer(head);
         self.queue.publish();
         let answered =
-            if self.polls { self.queue.spin(PATIENCE) } else { self.queue.sleep(PATIENCE) };
+            if self.polls { self.queue.spin(TIMEOUT) } else { self.queue.sleep(TIMEOUT) };
         assert!(answered, "no answer to a command");
         self.queue.reap().unwrap().1
     }

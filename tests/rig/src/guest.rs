@@ -9,7 +9,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use nix::sys::eventfd::EventFd;
 
-use crate::backend::Ledger;
+use crate::backend::GuestCounts;
 use crate::features::{EVENT_IDX, IN_ORDER, PROTOCOL_FEATURES};
 use crate::frame::{self, Checker};
 use crate::protocol::{FrontEnd, Request, state};
@@ -33,7 +33,7 @@ pub struct Guest {
     /// The rings between those in use and the control ring.
     idle_rings: Vec<Queue>,
     relay: Option<Relay>,
-    ledger: Option<Arc<Ledger>>,
+    counts: Option<Arc<GuestCounts>>,
 }
 
 impl Guest {
@@ -44,9 +44,9 @@ impl Guest {
 
     /// Connects, and starts and enables all pairs.
     pub fn with(backend: &Backend, driver: Driver) -> Self {
-        backend.ledger.kept.store(true, Relaxed);
+        backend.counts.kept.store(true, Relaxed);
         let mut guest = Self::as_vmm(backend.vmm, FrontEnd::connect(&backend.socket), driver);
-        guest.ledger = Some(backend.ledger.clone());
+        guest.counts = Some(backend.counts.clone());
         guest
     }
 
@@ -68,7 +68,7 @@ impl Guest {
             features_sent: Cell::default(),
             idle_rings: Vec::new(),
             relay: None,
-            ledger: None,
+            counts: None,
         };
         guest.greet(false);
         guest.load_driver();
@@ -346,20 +346,20 @@ impl Guest {
     }
 
     fn settle(&mut self) {
-        let Some(ledger) = self.ledger.as_ref().filter(|ledger| ledger.kept.load(Relaxed)) else {
+        let Some(counts) = self.counts.as_ref().filter(|counts| counts.kept.load(Relaxed)) else {
             return;
         };
         for (rx, tx) in self.rx.iter_mut().zip(&mut self.tx) {
             while rx.take().is_some() {}
-            ledger.received.fetch_add(rx.frames, Relaxed);
-            ledger.sent.fetch_add(tx.completed(), Relaxed);
+            counts.received.fetch_add(rx.frames, Relaxed);
+            counts.sent.fetch_add(tx.completed(), Relaxed);
         }
     }
 }
 
 impl Drop for Guest {
     fn drop(&mut self) {
-        if !std::thread::panicking() && self.ledger.is_some() {
+        if !std::thread::panicking() && self.counts.is_some() {
             self.disconnect();
             self.settle();
         }

@@ -8,15 +8,15 @@ use crate::{Backend, Driver, Guest, Host};
 
 /// What is wrong with a guest.
 #[derive(Clone, Copy, Debug)]
-pub enum Ailment {
+pub enum Behaviour {
     /// It takes no frame.
     Dead,
     /// It takes one frame each time that this has passed.
     Crawls(Duration),
     /// It runs for 10 ms each time that this has passed.
-    Fits(Duration),
+    Bursts(Duration),
     /// It takes frames as they come.
-    Cured,
+    Healthy,
 }
 
 /// The first of each two is the one that ails.
@@ -49,7 +49,7 @@ impl Neighbours {
 
     /// Offers each guest `count` datagrams, one every millisecond. Returns how many the socket took
     /// for the healthy one, which has then received them.
-    pub fn run(&mut self, ailment: Ailment, count: u32) -> u32 {
+    pub fn run(&mut self, behaviour: Behaviour, count: u32) -> u32 {
         let (start, mut through) = (Instant::now(), 0);
         for round in 1..=count {
             let _ = self.socket.send_to(&[0; 100], "10.0.0.2:9");
@@ -57,28 +57,28 @@ impl Neighbours {
                 self.guests[1].rx[0].receive();
                 through += 1;
             }
-            self.live(ailment);
+            self.live(behaviour);
             thread::sleep(Duration::from_millis(round.into()).saturating_sub(start.elapsed()));
         }
         through
     }
 
-    fn live(&mut self, ailment: Ailment) {
+    fn live(&mut self, behaviour: Behaviour) {
         let rx = &mut self.guests[0].rx[0];
-        match ailment {
-            Ailment::Crawls(period) if self.woke.elapsed() >= period => {
+        match behaviour {
+            Behaviour::Crawls(period) if self.woke.elapsed() >= period => {
                 rx.try_receive();
                 self.woke += period;
             }
-            Ailment::Fits(period) if self.woke.elapsed() >= period => {
+            Behaviour::Bursts(period) if self.woke.elapsed() >= period => {
                 while rx.try_receive().is_some() {}
                 self.woke = Instant::now();
             }
-            Ailment::Fits(_) if self.woke.elapsed() < Duration::from_millis(10) => {
+            Behaviour::Bursts(_) if self.woke.elapsed() < Duration::from_millis(10) => {
                 while rx.try_receive().is_some() {}
             }
-            Ailment::Cured => while rx.try_receive().is_some() {},
-            Ailment::Dead | Ailment::Crawls(_) | Ailment::Fits(_) => {}
+            Behaviour::Healthy => while rx.try_receive().is_some() {},
+            Behaviour::Dead | Behaviour::Crawls(_) | Behaviour::Bursts(_) => {}
         }
     }
 }

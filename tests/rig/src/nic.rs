@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use crate::features::{EVENT_IDX, MRG_RXBUF};
 use crate::frame::Checker;
-use crate::{Descriptor, Driver, Kicks, Memory, PATIENCE, Queue};
+use crate::{Descriptor, Driver, Kicks, Memory, Queue, TIMEOUT};
 
 /// Equal buffers that are used in turn, so the device must complete them in order.
 struct Slots {
@@ -196,7 +196,7 @@ impl Rx {
     /// The next frame.
     #[track_caller]
     pub fn receive(&mut self) -> &Received {
-        self.receive_within(PATIENCE).expect("a frame for the guest")
+        self.receive_within(TIMEOUT).expect("a frame for the guest")
     }
 
     /// Receives `count` frames, of which none may be missing.
@@ -254,7 +254,7 @@ impl Tx {
         assert!(frame.len() <= self.driver.tx_len);
         if self.slots.free() == 0 {
             self.queue.publish();
-            assert!(self.driver.wait(&self.queue, PATIENCE), "no TX buffer came back");
+            assert!(self.driver.wait(&self.queue, TIMEOUT), "no TX buffer came back");
             self.reclaim();
         }
         let (_, address) = self.slots.slot(self.slots.filled);
@@ -289,7 +289,7 @@ impl Tx {
     pub fn drain(&mut self) {
         self.queue.publish();
         while self.reclaim() < self.slots.count.into() {
-            assert!(self.driver.wait(&self.queue, PATIENCE), "the TX buffers did not come back");
+            assert!(self.driver.wait(&self.queue, TIMEOUT), "the TX buffers did not come back");
         }
     }
 }

@@ -7,7 +7,7 @@ use std::path::Path;
 
 use nix::sys::socket::{ControlMessage, MsgFlags, sendmsg};
 
-use crate::PATIENCE;
+use crate::TIMEOUT;
 use crate::features::protocol::REPLY_ACK;
 
 /// The requests, by their numbers in the specification.
@@ -70,7 +70,7 @@ impl FrontEnd {
 
     /// Uses a connected socket.
     pub fn new(socket: UnixStream) -> Self {
-        socket.set_read_timeout(Some(PATIENCE)).unwrap();
+        socket.set_read_timeout(Some(TIMEOUT)).unwrap();
         Self { socket, acknowledged: false }
     }
 

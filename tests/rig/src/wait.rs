@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 /// How long anything may take before it counts as stuck.
-pub const PATIENCE: Duration = Duration::from_secs(90);
+pub const TIMEOUT: Duration = Duration::from_secs(90);
 
 fn within<T>(limit: Duration, mut attempt: impl FnMut() -> Option<T>) -> Option<T> {
     let start = Instant::now();
@@ -27,7 +27,7 @@ pub fn holds_within(limit: Duration, mut condition: impl FnMut() -> bool) -> boo
 /// Tries `attempt` until it yields a value.
 #[track_caller]
 pub fn wait_for<T>(what: &str, attempt: impl FnMut() -> Option<T>) -> T {
-    let Some(value) = within(PATIENCE, attempt) else { panic!("timed out waiting until {what}") };
+    let Some(value) = within(TIMEOUT, attempt) else { panic!("timed out waiting until {what}") };
     value
 }
 

@@ -8,7 +8,7 @@ use nix::errno::Errno;
 use nix::sys::socket::{self, AddressFamily, MsgFlags, SockFlag, SockType, setsockopt, sockopt};
 use nix::sys::time::TimeVal;
 
-use crate::{PATIENCE, frame, sys};
+use crate::{TIMEOUT, frame, sys};
 
 const BURST: usize = 32;
 const HUGE_BUFFER: i32 = 1 << 29;
@@ -35,7 +35,7 @@ impl Wire {
             socket::socket(AddressFamily::Packet, SockType::Raw, SockFlag::SOCK_CLOEXEC, None)
                 .unwrap();
         sys::bind_packet_socket(&socket, nix::net::if_::if_nametoindex(device).unwrap(), protocol);
-        let patience = TimeVal::new(PATIENCE.as_secs().cast_signed(), 0);
+        let patience = TimeVal::new(TIMEOUT.as_secs().cast_signed(), 0);
         setsockopt(&socket, sockopt::SendTimeout, &patience).unwrap();
         setsockopt(&socket, sockopt::ReceiveTimeout, &patience).unwrap();
         Self(socket)
@@ -71,7 +71,7 @@ impl Wire {
                     _ => panic!("cannot send: {error}"),
                 }
             });
-            assert!(start.elapsed() < PATIENCE, "the sender is blocked");
+            assert!(start.elapsed() < TIMEOUT, "the sender is blocked");
             refused += u64::from(sent < frames.len());
             frames = frames.get(sent + 1..).unwrap_or_default();
         }

@@ -1,0 +1,5 @@
+//! Getting the TAP and the sockets, and what goes wrong on the host.
+
+pub mod attach;
+mod faults;
+mod operations;

@@ -1,0 +1,4 @@
+//! Checksums, segmentation and coalescing.
+
+mod coalesce;
+pub mod offloads;

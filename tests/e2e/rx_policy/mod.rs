@@ -1,0 +1,6 @@
+//! When frames move towards the guest, and when they wait.
+
+mod backpressure;
+mod dql;
+mod neighbours;
+mod oversize;

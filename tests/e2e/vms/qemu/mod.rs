@@ -1,0 +1,34 @@
+//! Tests with a real Linux guest under QEMU.
+
+/// Runs each `fn(&Host, Qemu)` on both engines with the system's QEMU, and once with each later one.
+macro_rules! on_each_qemu {
+    ($($test:ident $([$($need:expr),*])?),* $(,)?) => {$(
+        register!(
+            $test, "::uring", "uring",
+            [crate::support::tools::Tool::RealGuest, rig::KernelFeature::IoUring $($(, $need)*)?],
+            |host| $test(host, qemu_guest::Qemu::System)
+        );
+        register!(
+            $test, "::plain", "plain",
+            [crate::support::tools::Tool::RealGuest $($(, $need)*)?],
+            |host| $test(host, qemu_guest::Qemu::System)
+        );
+        register!(
+            $test, "::qemu_10", "auto",
+            [crate::support::tools::Tool::RealGuest, crate::support::tools::Tool::QemuTen $($(, $need)*)?],
+            |host| $test(host, qemu_guest::Qemu::Ten)
+        );
+        register!(
+            $test, "::qemu_11", "auto",
+            [crate::support::tools::Tool::RealGuest, crate::support::tools::Tool::QemuEleven $($(, $need)*)?],
+            |host| $test(host, qemu_guest::Qemu::Eleven)
+        );
+    )*};
+}
+
+mod device;
+mod failures;
+mod flood;
+mod life;
+mod migration;
+pub mod old_kernel;

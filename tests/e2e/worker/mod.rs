@@ -1,0 +1,4 @@
+//! The path of a frame, and the rings.
+
+mod bad_rings;
+pub mod datapath;
