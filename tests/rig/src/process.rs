@@ -98,6 +98,12 @@ impl Process {
         value.unwrap_or_default().trim().into()
     }
 
+    /// How many `read` calls its first thread has made.
+    pub fn main_thread_reads(&self) -> u64 {
+        let io = fs::read_to_string(format!("/proc/{0}/task/{0}/io", self.pid())).unwrap();
+        io.lines().find_map(|line| line.strip_prefix("syscr: ")).unwrap().parse().unwrap()
+    }
+
     /// Its resident memory apart from files and the guest's, in bytes.
     pub fn own_memory(&self) -> u64 {
         self.status("RssAnon").trim_end_matches(" kB").parse::<u64>().unwrap() << 10

@@ -35,27 +35,26 @@ fn a_guests_life(host: &Host, qemu: Qemu) {
     the_guest_migrates(&mut port, &mut vm, config);
 }
 
-/// Without irqfd each interrupt would wake QEMU's main loop, and without ioeventfd each kick would
-/// leave KVM for QEMU.
+/// Without irqfd QEMU's main loop would read the call descriptor for each interrupt, and without
+/// ioeventfd each kick would leave KVM for QEMU.
 fn notifications_bypass_qemu(port: &Port<'_>, vm: &mut Vm) {
     const PINGS: u64 = 100;
     port.announce("irqfd and ioeventfd");
-    let counts = |vm: &mut Vm| {
+    let exits = |vm: &mut Vm| {
         let names = json!([{ "provider": "kvm", "names": ["mmio_exits"] }]);
         let exits = vm.execute("query-stats", json!({ "target": "vcpu", "providers": names }));
-        let stats = port.backend.stats();
-        [
-            stats.sum("rx/interrupts"),
-            vm.process.status("voluntary_ctxt_switches").parse().unwrap(),
-            stats.sum("tx/kicks"),
-            exits[0]["stats"][0]["value"].as_u64().unwrap(),
-        ]
+        exits[0]["stats"][0]["value"].as_u64().unwrap()
     };
-    let before = counts(vm);
+    let counts = |vm: &Vm| {
+        let stats = port.backend.stats();
+        [stats.sum("rx/interrupts"), vm.process.main_thread_reads(), stats.sum("tx/kicks")]
+    };
+    // The monitor reads too, so its commands stay outside the other counts.
+    let (exits_before, before) = (exits(vm), counts(vm));
     port.host.sh(&format!("ping -q -A -c {PINGS} -w 80 {GUEST}"));
-    let after = counts(vm);
-    let [interrupts, wakes, kicks, exits] = std::array::from_fn(|at| after[at] - before[at]);
-    assert!(wakes < interrupts / 2, "QEMU woke {wakes} times for {interrupts} interrupts");
+    let (after, exits) = (counts(vm), exits(vm) - exits_before);
+    let [interrupts, reads, kicks] = std::array::from_fn(|at| after[at] - before[at]);
+    assert!(reads < interrupts / 2, "QEMU read {reads} times for {interrupts} interrupts");
     assert!(exits < kicks / 2, "QEMU saw {exits} exits for {kicks} kicks");
 }
 
