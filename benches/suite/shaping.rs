@@ -65,7 +65,7 @@ fn limit(host: &Host, name: &str, backend: &Backend, device: &str, mbits: u32) {
 }
 
 fn warnings(backend: &Backend) -> f64 {
-    backend.log().matches("warning").count() as f64
+    backend.log().matches(": warn: ").count() as f64
 }
 
 /// `probes` are in the order of their sending. One that is lost counts as the whole run's length.

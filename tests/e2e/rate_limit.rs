@@ -103,7 +103,7 @@ fn a_limit_releases_the_senders_and_blames_nobody(host: &Host) {
     });
     assert_eq!(stats.sum("rx/stop_reasons_ns"), stats.sum("rx/stop_reasons_ns/rate_limit"));
     assert_eq!((stats.sum("rx/slow_spells"), stats.sum("rx/stalls")), (0, 0));
-    assert!(!backend.log()[log.len()..].contains("warning"), "{}", backend.log());
+    assert!(!backend.log()[log.len()..].contains(": warn: "), "{}", backend.log());
     assert!(logged.0["modes"]["aqm"] == "fq-codel" && log.contains("aqm fq-codel"), "{log}");
     assert!(crate::cli::stats::stats(&backend, "").contains("s: rate_limit"));
 }
