@@ -10,7 +10,8 @@
 //! daemon
 //! vhost        diagnosis
 //! worker
-//! offload      ring        tap_io
+//! offload      ring
+//! tap_io
 //! tap
 //! take_over
 //! admin        netlink     rx_policy
@@ -28,6 +29,8 @@ mod daemon;
 mod diagnosis;
 #[cfg(any(test, fuzzing))]
 pub mod fuzzing;
+#[cfg(test)]
+mod layers;
 mod logging;
 mod netlink;
 mod offload;

@@ -187,7 +187,8 @@ impl<'io, 'memory> Batch<'io, 'memory> {
         for part in parts {
             let base = part.ptr_guard_mut().as_ptr().cast();
             match self.io.buffers[start..].last_mut() {
-                // Guests cut their buffers from larger blocks, and the kernel copies one faster.
+                // Guests allocate their buffers from larger blocks, and the kernel copies one
+                // faster.
                 Some(last) if last.iov_base.wrapping_byte_add(last.iov_len) == base => {
                     last.iov_len += part.len()
                 }

@@ -20,7 +20,7 @@ pub const MERGEABLE: [(Load, Option<f64>); 10] = [
     (Load::new("TX TCP", Traffic::TxTcp, 1514), Some(0.35)),
     (Load::new("RX TCP", Traffic::RxTcp, 1514), Some(0.3)),
     (Load::new("RX UDP 1200", Traffic::RxUdp, 1242), Some(0.3)),
-    // With the default ring the qdisc runs, and the kernel cuts frames, in the reader's time.
+    // With the default ring the qdisc runs, and the kernel segments frames, in the reader's time.
     (Load { ring: 64, ..Load::new("RX TCP, ring 64", Traffic::RxTcp, 1514) }, Some(0.3)),
     (Load { ring: 64, ..Load::new("RX UDP 1200, ring 64", Traffic::RxUdp, 1242) }, Some(0.3)),
 ];

@@ -4,8 +4,10 @@ use std::fs::File;
 
 use qemu_guest::{Config, GUEST, Nic, Vm};
 use rig::sys::{self, IFF_BACKPRESSURE, TAP_FLAGS};
-use rig::{Backend, Card, Driver, Guest, Host, KernelFeature, TAP, VhostNet, VhostUser};
+use rig::{Backend, Card, Driver, Guest, Host, KernelFeature, Process, TAP, VhostNet, VhostUser};
 use serde_json::json;
+
+use crate::timing;
 
 #[derive(Clone, Copy)]
 pub enum Mover {
@@ -13,6 +15,8 @@ pub enum Mover {
     /// QEMU's own, or the kernel's; with or without `IFF_BACKPRESSURE`.
     QemuTap(bool),
     VhostNet(bool),
+    /// The command of `--peer`.
+    Peer(&'static str),
 }
 
 impl Mover {
@@ -33,6 +37,7 @@ impl Mover {
                 host.sh(&format!("ip link set {TAP} up"));
                 Box::new(card)
             }
+            Self::Peer(command) => Box::new(timing::peer_card(host, command, driver)),
             Self::QemuTap(_) => unreachable!("QEMU serves only its own guest"),
         }
     }
@@ -48,13 +53,20 @@ pub struct Contestant {
     pub device: String,
     vm: Vm,
     pub backend: Option<Backend>,
+    _peer: Option<Process>,
 }
 
 impl Contestant {
     fn boot(host: &Host, config: &Config, index: usize, name: &'static str, mover: Mover) -> Self {
         let device = format!("tap{index}");
         let boot = |nic: Nic<'_>| Vm::boot(host, config, &[nic]);
+        let mut peer = None;
         let (mut vm, backend) = match mover {
+            Mover::Peer(command) => {
+                let (process, socket) = timing::start_peer(host, command, &device);
+                peer = Some(process);
+                (boot(Nic::Connect(&socket)), None)
+            }
             Mover::Backend(options) => {
                 let backend = Backend::start_on(host, &device, options);
                 (boot(Nic::Connect(&backend.socket)), Some(backend))
@@ -65,7 +77,7 @@ impl Contestant {
         qemu_guest::address_host(host, &device);
         vm.sh("iperf3 --server --daemon");
         vm.execute("stop", json!({}));
-        Self { name, device, vm, backend }
+        Self { name, device, vm, backend, _peer: peer }
     }
 
     /// All guests have the same address, so the route says whose turn it is.

@@ -24,7 +24,8 @@ pub struct Options {
     /// The length of each flood [default: 1s, and 5s in an emulated lab]
     #[arg(long, value_name = "DURATION", value_parser = humantime::parse_duration)]
     duration: Option<Duration>,
-    /// Pin the TAP's reader: QEMU's main thread, vhost-net's worker or the backend. pktgen has CPUs 0 and 1
+    /// Pin the TAP's reader: QEMU's main thread, vhost-net's worker or the backend. pktgen has CPUs
+    /// 0 and 1
     #[arg(long, value_name = "CPU")]
     pin_reader: Option<usize>,
     /// Pin the guest

@@ -10,7 +10,7 @@ use rig::{Card, Driver, Drops, Host, KernelFeature, TAP, Wire, frame, lab, sys};
 use crate::contestant::Mover;
 use crate::flood::{QDISC_DROPS, TAP_DROPS};
 use crate::results::{median, percentile};
-use crate::{Run, coalesce, timing};
+use crate::{Run, coalesce};
 
 pub const PACED: &str = "paced guest";
 pub const LARGE: &str = "flood of large frames";
@@ -146,8 +146,8 @@ fn paced(
     [&delays(&milliseconds, probes)[..], &rates(received, lost, host.drops(TAP), end)].concat()
 }
 
-fn real_guests(host: &Host, run: &mut Run<'_>) {
-    let mut contestants = run.boot(host, &Qemu::Ten.into(), &[REAL], MEDIAN, &MODES);
+fn real_guests(host: &Host, run: &mut Run<'_>, modes: &[(&'static str, Mover)]) {
+    let mut contestants = run.boot(host, &Qemu::Ten.into(), &[REAL], MEDIAN, modes);
     for contestant in &contestants {
         favour_probes(host, contestant.name, &contestant.device);
     }
@@ -166,6 +166,8 @@ fn real_guests(host: &Host, run: &mut Run<'_>) {
 }
 
 pub fn measure(run: &mut Run<'_>) {
+    let peer = run.options.peer.as_ref();
+    let peer = peer.map(|command| ("peer", Mover::Peer(format!("exec {command}").leak())));
     let limits = [MODES[1], ("rx-limit off", Mover::Backend("--rx-limit off"))];
     let linux = (PACED, Driver::default(), [&MODES[..], &VARIANTS].concat());
     let others = other_drivers().map(|(case, driver)| (case, driver, limits.to_vec()));
@@ -174,7 +176,7 @@ pub fn measure(run: &mut Run<'_>) {
     for (case, driver, modes) in
         run.repeats(3).flat_map(|_| [&linux, &large].into_iter().chain(&others))
     {
-        for &(name, mover) in modes {
+        for &(name, mover) in modes.iter().chain(&peer) {
             if run.fields(case, name, mover, MEDIAN) {
                 let metrics = Host::isolated(|host| {
                     paced(host, case, name, || mover.card(host, driver.clone()))
@@ -182,11 +184,6 @@ pub fn measure(run: &mut Run<'_>) {
                 run.record(case, name, &metrics);
             }
         }
-        if let Some(command) = run.options.peer.as_ref().filter(|_| run.wants(case, "peer")) {
-            let card = |host: &Host| Box::new(timing::peer_card(host, command, driver.clone()));
-            let metrics = Host::isolated(|host| paced(host, case, "peer", || card(host)));
-            run.record(case, "peer", &metrics);
-        }
     }
-    Host::isolated(|host| real_guests(host, run));
+    Host::isolated(|host| real_guests(host, run, &[&MODES, peer.as_slice()].concat()));
 }

@@ -26,7 +26,7 @@ pub enum Traffic {
     RxFrames {
         head: u8,
     },
-    /// Large frames, for the kernel or the backend to cut up.
+    /// Large frames, for the kernel or the backend to segment.
     RxTcp,
     RxUdp,
     /// Frames for another host, which this one drops at once.
@@ -65,8 +65,8 @@ impl Load {
     /// The frames in a round: whole batches, and whole large frames.
     pub fn count(self) -> usize {
         let frames = lab::scaled(FRAMES.min((128 << 20) / self.len) as u64);
-        let cut = matches!(self.traffic, Traffic::RxTcp | Traffic::RxUdp);
-        let unit = if cut { 16 * SEGMENTS } else { 64 };
+        let segmented = matches!(self.traffic, Traffic::RxTcp | Traffic::RxUdp);
+        let unit = if segmented { 16 * SEGMENTS } else { 64 };
         usize::try_from(frames).unwrap() / unit * unit
     }
 

@@ -80,7 +80,8 @@ struct Options {
     /// How often each is repeated [default: 3, and more for the short ones]
     #[arg(long, value_name = "N")]
     repeats: Option<NonZeroUsize>,
-    /// Another backend for `cost` and `delay`: a shell command that listens on {socket} and creates {tap}
+    /// Another backend for `cost` and `delay`: a shell command that listens on {socket} and creates
+    /// {tap}
     #[arg(long, value_name = "COMMAND")]
     peer: Option<String>,
     /// Record the run with perf, and draw a flame graph
@@ -107,7 +108,8 @@ struct Options {
     /// Passed by `cargo bench`; `cargo test` leaves it out, and nothing is run
     #[arg(long, hide = true)]
     bench: bool,
-    /// Prints the lab's kernel, the output directory and the scenarios that need the lab, a line each
+    /// Prints the lab's kernel, the output directory and the scenarios that need the lab, a line
+    /// each
     #[arg(long, hide = true)]
     plan_lab: bool,
     /// In the lab, the scenarios that it was started for

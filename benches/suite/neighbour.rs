@@ -1,4 +1,4 @@
-//! What a guest that ails costs a healthy one, when one UDP socket serves both.
+//! What a dead or slow guest costs a healthy one, when one UDP socket serves both.
 
 use std::time::Duration;
 
@@ -13,7 +13,8 @@ pub const BEHAVIOURS: [(&str, Behaviour); 3] = [
     ("10 ms each second", Behaviour::Bursts(Duration::from_secs(1))),
 ];
 
-/// Datagrams, one each millisecond: for twice the default `--stall-timeout`, and then those that count.
+/// Datagrams, one each millisecond: for twice the default `--stall-timeout`, and then those that
+/// count.
 const LEAD: u32 = 4000;
 const COUNTED: u32 = 4000;
 

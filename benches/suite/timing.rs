@@ -124,19 +124,26 @@ fn peer(host: &Host, command: &str, load: Load) -> Timing {
     through(host, &mut peer_card(host, command, driver(load)), load)
 }
 
-/// Another backend on CPU 1. The caller is left on CPU 0.
-pub fn peer_card(host: &Host, command: &str, driver: Driver) -> VhostUser<Process> {
+/// Starts another backend on `tap`, and returns it with its socket.
+pub fn start_peer(host: &Host, command: &str, tap: &str) -> (Process, std::path::PathBuf) {
     let socket = host.path("peer.sock");
-    let script = command.replace("{socket}", socket.to_str().unwrap()).replace("{tap}", TAP);
-    sys::pin([1]);
+    let script = command.replace("{socket}", socket.to_str().unwrap()).replace("{tap}", tap);
     let process = Process::spawn(
         Command::new("sh").args(["-c", &script]).stdin(Stdio::piped()),
         host.path("peer.log"),
     );
+    let device = std::path::Path::new("/sys/class/net").join(tap);
+    wait_until("the peer has its socket and its TAP", || socket.exists() && device.exists());
+    (process, socket)
+}
+
+/// Another backend on CPU 1. The caller is left on CPU 0.
+pub fn peer_card(host: &Host, command: &str, driver: Driver) -> VhostUser<Process> {
+    sys::pin([1]);
+    let (process, socket) = start_peer(host, command, TAP);
     sys::pin([0]);
     let front_end =
         FrontEnd::new(wait_for("the peer listens", || UnixStream::connect(&socket).ok()));
-    wait_until("the peer has its TAP", || std::path::Path::new("/sys/class/net/tap0").exists());
     if command == TESTPMD {
         process.expect_log("Press enter to exit");
     }

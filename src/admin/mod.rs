@@ -19,7 +19,8 @@ use serde::{Deserialize, Serialize};
 
 use crate::rate_limit::LimitChanges;
 
-/// How long the backend waits for each step of whoever asks. Its control thread is held up meanwhile.
+/// How long the backend waits for each step of whoever asks. Its control thread is held up
+/// meanwhile.
 const TIMEOUT: Duration = Duration::from_secs(5);
 /// How long the other side waits. The backend may first have to give up on another that has asked.
 const CLIENT_TIMEOUT: Duration = Duration::from_secs(20);

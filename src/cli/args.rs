@@ -185,7 +185,8 @@ pub struct ServeArgs {
     /// The guest's address, for front ends that ask the backend for it [default: none]
     #[arg(long, value_name = "ADDRESS", value_parser = values::mac)]
     mac: Option<MacAddr6>,
-    /// Offer only these: csum, tso, tso4, tso6, ecn, ufo, uso, each also as guest_* or host_*; or none
+    /// Offer only these: csum, tso, tso4, tso6, ecn, ufo, uso, each also as guest_* or host_*; or
+    /// none
     #[arg(long, value_name = "LIST", default_value = "all", value_parser = offloads::parse)]
     offloads: OffloadList,
 
@@ -201,7 +202,7 @@ pub struct ServeArgs {
     /// Frames in flight towards the guest: auto, off or a number
     #[arg(long, value_name = "LIMIT", default_value = "auto", value_parser = values::limit)]
     rx_limit: LimitMode,
-    /// The built-in fair queue: auto where backpressure cannot be had
+    /// The built-in fair queue: auto where backpressure cannot be had, and behind --rate-to-guest
     #[arg(long, value_name = "MODE", ignore_case = true, default_value = "auto")]
     aqm: Aqm,
     /// Stop holding frames for a guest that is stuck or too slow for this long, or off

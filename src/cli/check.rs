@@ -6,8 +6,9 @@ use std::process::ExitCode;
 use serde_json::json;
 
 use super::args::CheckArgs;
-use super::{fleet, printable};
+use super::fleet;
 use crate::diagnosis::{self, Finding, Severity};
+use crate::logging::printable;
 use crate::tap::Holders;
 
 /// Fails only where backpressure cannot work.

@@ -46,8 +46,8 @@ impl StatsArgs {
         })
     }
 
-    /// The statistics socket of each. In a directory no other socket is touched, since it would take
-    /// a connection for a front end's.
+    /// The statistics socket of each. In a directory no other socket is touched, since it would
+    /// take a connection for a front end's.
     fn members(&self) -> io::Result<BTreeMap<PathBuf, PathBuf>> {
         let mut members =
             BTreeMap::from_iter(self.stats_socket.iter().map(|path| (path.clone(), path.clone())));

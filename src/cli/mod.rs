@@ -21,7 +21,7 @@ use std::process::ExitCode;
 
 use clap::{CommandFactory, Parser};
 
-use crate::logging::LogWriter;
+use crate::logging::{LogWriter, printable};
 use crate::{admin, daemon};
 use args::{Artefact, Cli, Command};
 
@@ -95,11 +95,6 @@ fn one_line(error: &clap::Error) -> String {
         .map(|text| text.split_whitespace().collect::<Vec<_>>().join(" "))
         .collect::<Vec<_>>()
         .join("; ")
-}
-
-/// Names come from outside, and must not start a line or steer a terminal.
-fn printable(text: &str) -> String {
-    text.replace(char::is_control, "\u{fffd}")
 }
 
 fn start_logging() {

@@ -15,7 +15,8 @@ const PREFIXES: [&str; 5] = ["", "k", "m", "g", "t"];
 
 #[derive(Debug, Args)]
 pub struct RateArgs {
-    /// Limit what the guest gets: such as 100mbit, 50kpps, 1gbit:2mb with a burst, or off
+    /// Limit what the guest gets: such as 100mbit, 50kpps, 1gbit:2mb with a burst, or off. A
+    /// lasting excess is dropped, unless --aqm or --stall-timeout is off
     #[arg(long, value_name = "RATE[:BURST]", value_parser = parse)]
     rate_to_guest: Option<RateSetting>,
     /// Limit what the guest sends, likewise

@@ -9,7 +9,7 @@ use serde::Serialize;
 
 use super::args::StatsArgs;
 use super::fleet::Reports;
-use super::printable;
+use crate::logging::printable;
 use crate::stats::Report;
 use crate::stats::prometheus::Metrics;
 use crate::stats::table::Table;

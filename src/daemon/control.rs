@@ -15,7 +15,7 @@ use nix::sys::eventfd::EventFd;
 use nix::sys::signalfd::SignalFd;
 use nix::unistd::Uid;
 
-use super::Error;
+use super::error::Error;
 use super::socket::{FrontEnds, Listener, Sockets};
 use crate::rate_limit::Limits;
 use crate::rx_policy::Rules;

@@ -11,9 +11,11 @@ use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use nix::sys::signal::{SigSet, Signal};
 use nix::sys::signalfd::{SfdFlags, SignalFd};
 
+use super::config::Config;
 use super::control::{Control, modes_under};
+use super::error::Error;
+use super::sandbox;
 use super::socket::{FrontEnds, Sockets};
-use super::{Config, Error, sandbox};
 use crate::diagnosis::{self, Severity};
 use crate::logging::LogWriter;
 use crate::offload::Coalescing;
@@ -104,7 +106,8 @@ pub fn take_signals() -> io::Result<SignalFd> {
     Ok(SignalFd::with_flags(&signals, SfdFlags::SFD_CLOEXEC)?)
 }
 
-/// A pair takes about fifteen descriptors and a memory region one, so the usual 1024 can be too few.
+/// A pair takes about fifteen descriptors and a memory region one, so the usual 1024 can be too
+/// few.
 pub fn raise_descriptor_limit() {
     if let Ok((_, hard)) = getrlimit(Resource::RLIMIT_NOFILE) {
         // If this fails, running out of descriptors is reported when it happens.

@@ -18,8 +18,9 @@ use nix::sys::stat::{Mode, umask};
 use nix::unistd::{Gid, Uid};
 use serde_bytes::ByteBuf;
 
+use super::config::{Config, Endpoint};
+use super::error::Error;
 use super::service_manager::ServiceManager;
-use super::{Config, Endpoint, Error};
 use crate::admin::{Files, admin_path, stats_path};
 use crate::sys::Inherited;
 use crate::take_over::{SavedListener, SavedSockets};
@@ -29,7 +30,7 @@ pub struct Listener {
     socket: UnixListener,
     /// The path, and the inode that shows whether the file is still ours.
     file: Option<(PathBuf, u64)>,
-    /// During a take-over, another process is in charge of the file.
+    /// During a take-over, another process owns the file.
     owns_file: bool,
 }
 

@@ -76,6 +76,9 @@ pub fn take_over(config: &Config, path: &Path, signals: SignalFd) -> Result<Cont
         .map_err(admin::Error::Io)?;
     let tap = Tap::restore(&state.device.tap, &mut files, config.backpressure)?;
     check_same_device(config, &tap)?;
+    if config.queueing.txqueuelen.is_some() || config.queueing.qdisc.is_some() {
+        log::info!("the TAP's ring and qdisc stay as they are; only a restart changes them");
+    }
     let (settings, card) = setup::resolve(config, &tap, setup::engine(config, &tap)?)?;
     let mut control =
         setup::assemble(config, sockets, tap, card, &settings, signals, Some(state.limits))?;
@@ -90,7 +93,7 @@ pub fn take_over(config: &Config, path: &Path, signals: SignalFd) -> Result<Cont
     if control.has_signal() {
         return Err(Error::Interrupted);
     }
-    predecessor.relieve()?;
+    predecessor.commit()?;
     control.sockets.set_owns_files(true);
     control.earlier_uptime = state.uptime;
     control.device.take_ownership(state.device)?;

@@ -149,6 +149,8 @@ fn device(
     }
     if backpressure == Backpressure::On {
         findings.extend(queues::examine(link, &netlink.qdiscs(link.index)?));
+    } else {
+        findings.extend(queues::short_ring(link));
     }
     Ok(findings)
 }
@@ -159,12 +161,12 @@ fn flag(name: &str, backpressure: Backpressure) -> Option<Finding> {
         Backpressure::KernelLacksIt => Some(problem(
             "kernel_lacks_flag",
             "this kernel has no IFF_BACKPRESSURE",
-            "boot Linux 7.3 or later; until then --aqm fq-codel keeps the delay low",
+            "boot Linux 7.3 or later; until then the backend's fair queue keeps the delay low",
         )),
         Backpressure::Macvtap => Some(problem(
             "macvtap",
             format!("{name} is a macvtap, which has no backpressure"),
-            "use a TAP on a bridge; until then --aqm fq-codel keeps the delay low",
+            "use a TAP on a bridge; until then the backend's fair queue keeps the delay low",
         )),
         Backpressure::OpenedWithout => Some(problem(
             "device_lacks_flag",

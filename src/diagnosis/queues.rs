@@ -1,4 +1,4 @@
-//! What is amiss with the ring and the qdiscs of a TAP that has backpressure.
+//! What is amiss with the ring and the qdiscs of a TAP.
 
 use netlink_packet_route::tc::TcHandle;
 
@@ -16,9 +16,20 @@ const SOCKET_BYTES: u32 = 150_000;
 /// The queues that get a qdisc while no backend has shown how many it uses.
 const LIKELY_QUEUES: u32 = 8;
 
+/// For a TAP that has backpressure.
 pub fn examine(link: &Link, qdiscs: &[Qdisc]) -> impl Iterator<Item = Finding> {
     let qdisc = noqueue(link, qdiscs).or_else(|| short_qdisc(link, qdiscs));
     [qdisc, shared_qdisc(link, qdiscs), ring(link, qdiscs)].into_iter().flatten()
+}
+
+/// For one that has none, whose ring must hold all that comes while the worker is not reading.
+pub fn short_ring(link: &Link) -> Option<Finding> {
+    let Link { name, txqueuelen, .. } = link;
+    (1..=LONG_RING).contains(txqueuelen).then(|| {
+        let message =
+            format!("without backpressure, the ring of {txqueuelen} on {name} drops bursts");
+        advice("short_ring", message, set_ring(link, STOCK_RING) + ", and pass no --txqueuelen")
+    })
 }
 
 pub fn set_ring(link: &Link, frames: u32) -> String {

@@ -9,3 +9,8 @@ mod writer;
 
 pub use limiter::LogLimiter;
 pub use writer::LogWriter;
+
+/// Names come from outside, and must not start a line or steer a terminal.
+pub fn printable(text: &str) -> String {
+    text.replace(char::is_control, "\u{fffd}")
+}

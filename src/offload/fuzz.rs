@@ -63,8 +63,8 @@ fn parse(ethernet: &[u8]) {
     }
 }
 
-/// Builds a batch of frames and damages some. Each must be safe to cut, and cutting a merged run
-/// must give back its frames.
+/// Builds a batch of frames and damages some. Each must be safe to segment, and segmenting a merged
+/// run must give back its frames.
 pub fn offloads(input: &[u8]) {
     let (mut input, mut numbers, mut frames) = (Unstructured::new(input), [0; 8], Vec::new());
     while !input.is_empty() && frames.len() < MAX_BATCH.into() {

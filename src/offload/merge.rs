@@ -104,7 +104,7 @@ impl<'e> Run<'e> {
         })
     }
 
-    /// The payload's length and the marks of `entry`, if its headers are those of the next segment.
+    /// The payload's length and the fields of `entry`, if its headers are those of the next segment.
     fn admits(&self, entry: &Entry) -> Option<(usize, SegmentFields)> {
         let (layout, headers) = (self.layout, entry.headers().get(..self.layout.len)?);
         let (payload, own) = (entry.len - layout.len, layout.fields(headers));
@@ -228,8 +228,8 @@ impl Merger {
         }
     }
 
-    /// Builds the run that starts with frame `first` at `start` in the merged bytes, and returns its
-    /// end. Returns `None` if no other frame joins it.
+    /// Builds the run that starts with frame `first` at `start` in the merged bytes, and returns
+    /// its end. Returns `None` if no other frame joins it.
     fn gather(&mut self, frames: &impl Frames, first: usize, start: usize) -> Option<usize> {
         let mut run = Run::like(&self.entries[first], self.coalescing)?;
         let payload_at = start + HEADER_LEN + run.layout.len;

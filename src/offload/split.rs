@@ -11,7 +11,7 @@ use crate::packet::{
 /// It bounds the work that one frame can cause. Linux's least MSS gives some 1,800 segments.
 const MAX_SEGMENTS: usize = 2048;
 
-/// How far a frame has been cut.
+/// How far a frame has been segmented.
 #[derive(Clone, Copy, Debug)]
 struct Progress {
     layout: Layout,
@@ -96,14 +96,15 @@ fn complete_checksum(header: Header, frame: &mut [u8]) -> Option<()> {
 #[derive(Debug, Default)]
 pub struct Segmenter {
     progress: Option<Progress>,
-    /// The headers of the frame that is being cut.
+    /// The headers of the frame that is being segmented.
     template: Vec<u8>,
     added: usize,
 }
 
 impl Segmenter {
     /// The next part of `frame` for a guest with `offloads`. Until `advance` says that the frame is
-    /// used up, each call must pass the same one. A frame that cannot be helped comes back as it is.
+    /// used up, each call must pass the same one. A frame that cannot be helped comes back as it
+    /// is.
     #[inline]
     pub fn part<'f>(&mut self, frame: &'f mut [u8], offloads: Offloads) -> &'f mut [u8] {
         if self.progress.is_none() && !Header::of(frame).suits(offloads) {
@@ -144,7 +145,8 @@ impl Segmenter {
         true
     }
 
-    /// Adds to `parts` what is left of `frame`, in a form that suits any guest if it is being cut.
+    /// Adds to `parts` what is left of `frame`, in a form that suits any guest if it is being
+    /// segmented.
     pub fn finish(&mut self, frame: &mut [u8], parts: &mut Vec<Vec<u8>>) {
         loop {
             parts.push(match &self.progress {
@@ -157,7 +159,7 @@ impl Segmenter {
         }
     }
 
-    /// Forgets the frame that is being cut.
+    /// Forgets the frame that is being segmented.
     pub fn abandon(&mut self) {
         self.progress = None;
     }
@@ -167,7 +169,7 @@ impl Segmenter {
         self.progress.as_ref().map_or(0, |progress| progress.following)
     }
 
-    /// By how many frames cutting has added to the count since the last call.
+    /// By how many frames segmenting has added to the count since the last call.
     pub fn take_added(&mut self) -> usize {
         std::mem::take(&mut self.added)
     }

@@ -73,7 +73,7 @@ pub struct Classifier(RandomState);
 impl Classifier {
     pub fn flow(&self, frame: &[u8]) -> u64 {
         let mut hasher = self.0.build_hasher();
-        // A frame that is cut short has the flow of what there is.
+        // A truncated frame has the flow of what there is.
         let _ = walk(frame, |check| check.add_to(&mut hasher));
         hasher.finish()
     }

@@ -1,7 +1,7 @@
 //! Where the headers of a TCP or UDP frame lie, and the fields in which its segments differ.
 //!
-//! Merging and splitting share [`Layout::write_headers`], so a frame is merged only if cutting would give
-//! it back.
+//! Merging and splitting share [`Layout::write_headers`], so a frame is merged only if segmenting
+//! would give it back.
 
 use etherparse::{
     IpNumber, Ipv4Header, Ipv6Header, Ipv6RawExtHeaderSlice, TcpHeaderSlice, UdpHeaderSlice,
@@ -51,7 +51,7 @@ pub struct SegmentFields {
 }
 
 impl SegmentFields {
-    /// The marks of the next segment, after one with `len` bytes of payload.
+    /// The fields of the next segment, after one with `len` bytes of payload.
     pub fn after(self, len: usize) -> Self {
         let sequence = self.sequence.wrapping_add(low_16(len).into());
         Self { id: self.id.wrapping_add(1), sequence, flags: self.flags - TcpFlags::CWR }

@@ -41,7 +41,7 @@ impl PartialChecksum {
     }
 }
 
-/// How a frame is to be cut.
+/// How a frame is to be segmented.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Segmentation {
     pub offload: Offloads,
@@ -106,7 +106,7 @@ impl Header {
         kind.map(|(_, offload)| *offload)
     }
 
-    /// Whether the frame is to be cut into segments.
+    /// Whether the frame is to be segmented.
     pub fn is_segmented(&self) -> bool {
         self.gso_type() != VIRTIO_NET_HDR_GSO_NONE
     }

@@ -53,7 +53,7 @@ pub struct Chain {
     pub head: u16,
     pub slices: usize,
     pub len: usize,
-    /// A chain with a defect has no pieces.
+    /// A chain with an error has no slices.
     pub error: Option<ChainError>,
 }
 
@@ -67,7 +67,7 @@ pub struct Walker<'a> {
 }
 
 impl<'a> Walker<'a> {
-    /// Appends a chain's pieces to `slices`.
+    /// Appends a chain's memory to `slices`.
     pub fn walk(
         &self,
         head: u16,
@@ -124,7 +124,7 @@ impl<'a> Walker<'a> {
             return Err(ChainError::OverlapsRing(start));
         }
         if start == end {
-            // It counts as a piece, so that the limits on pieces also bound the work of walking.
+            // It counts as a slice, so that the limits on slices also bound the work of walking.
             slices.push_back(GuestSlice { address: 0, bytes: VolatileSlice::from(&mut [][..]) });
         }
         let mut address = start;

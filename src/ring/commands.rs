@@ -10,7 +10,8 @@ use virtio_bindings::virtio_net::{VIRTIO_NET_ERR, VIRTIO_NET_OK};
 use virtio_queue::{Error, QueueOwnedT, QueueT};
 use vm_memory::{Bytes, GuestAddress, GuestMemoryMmap};
 
-use super::{DirtyLog, MAX_DESCRIPTORS};
+use super::chain::MAX_DESCRIPTORS;
+use super::dirty::DirtyLog;
 
 /// The longest command that is understood: a class, a number, and 64 bits.
 const LONGEST: usize = 10;

@@ -53,7 +53,7 @@ impl<W: Word> Notifications<W> {
         self.avail.index.load(Ordering::Acquire)
     }
 
-    /// Asks for a kick once `count` buffers follow index `seen`, and takes the second look.
+    /// Asks for a kick once `count` buffers follow index `seen`, and then checks the index again.
     /// Returns true if they are there already; the kick may then never come.
     pub fn request_kick(&self, seen: u16, count: u16) -> bool {
         if self.event_idx {

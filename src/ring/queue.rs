@@ -1,7 +1,7 @@
 //! An RX or TX ring while its worker runs. Its layout is checked once, and the hot path then trusts
 //! the cached words.
 //!
-//! A batch is [`Ring::take`], then [`Ring::complete`] for each chain, and then [`Ring::publish`].
+//! A batch is [`Ring::pop`], then [`Ring::complete`] for each chain, and then [`Ring::publish`].
 
 use std::collections::VecDeque;
 use std::fs::File;
@@ -14,8 +14,8 @@ use virtio_queue::{QueueOwnedT, QueueT};
 use vm_memory::{GuestAddress, GuestMemoryBackend, GuestMemoryMmap};
 use vm_memory::{VolatileMemory, VolatileSlice};
 
-use super::DirtyLog;
 use super::chain::{Access, Chain, ChainError, GuestSlice, Walker};
+use super::dirty::DirtyLog;
 use super::notify::{Notifications, Words};
 use crate::logging::LogLimiter;
 use crate::stats::QueueStats;
@@ -121,7 +121,7 @@ pub struct Ring<'a> {
     walker: Walker<'a>,
     notifications: Notifications<&'a AtomicU16>,
     used: VolatileSlice<'a>,
-    /// The chains taken and not completed, oldest first, and their pieces.
+    /// The chains taken and not completed, oldest first, and their memory.
     chains: VecDeque<Chain>,
     slices: VecDeque<GuestSlice<'a>>,
     next_used: u16,
@@ -181,18 +181,18 @@ impl<'a> Ring<'a> {
         self.context.log.is_some()
     }
 
-    /// Takes up to `count` more chains, and returns how many it took.
-    pub fn take(&mut self, count: usize) -> usize {
+    /// Pops up to `count` more chains from the available ring, and returns how many.
+    pub fn pop(&mut self, count: usize) -> usize {
         let before = self.chains.len();
         if self.vring.get_queue().ready()
-            && let Err(fault) = self.try_take(count.min(usize::from(self.size()) - before))
+            && let Err(fault) = self.try_pop(count.min(usize::from(self.size()) - before))
         {
             self.context.fail(self.vring, fault);
         }
         self.chains.len() - before
     }
 
-    fn try_take(&mut self, count: usize) -> Result<(), Fault> {
+    fn try_pop(&mut self, count: usize) -> Result<(), Fault> {
         let queue = self.vring.get_queue_mut();
         let mut available = queue.iter(self.walker.memory).map_err(|_| Fault::IndexJump)?;
         for _ in 0..count {
@@ -228,7 +228,7 @@ impl<'a> Ring<'a> {
         }
     }
 
-    /// Fills `to` from the memory of the chains, starting `offset` bytes into piece `first`.
+    /// Fills `to` from the memory of the chains, starting `offset` bytes into slice `first`.
     #[inline]
     pub fn copy_out(&self, first: usize, mut offset: usize, mut to: &mut [u8]) {
         let mut slices = (first..).map_while(|index| self.slices.get(index));
@@ -282,8 +282,8 @@ impl<'a> Ring<'a> {
         self.notifications.avail_index()
     }
 
-    /// The available index up to which chains have been taken.
-    pub fn taken_index(&self) -> u16 {
+    /// The available index up to which chains have been popped.
+    pub fn next_avail(&self) -> u16 {
         self.vring.get_queue().next_avail()
     }
 
@@ -339,6 +339,6 @@ impl Drop for Ring<'_> {
         for _ in 0..self.chains.len() {
             self.vring.get_queue_mut().go_to_previous_position();
         }
-        self.request_kick(self.taken_index(), 1);
+        self.request_kick(self.next_avail(), 1);
     }
 }

@@ -2,16 +2,14 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::{Batch, Surplus};
+use super::types::BatchOutcome;
 
 /// Above this mean frame size, a second copy costs more than a system call for each frame.
 const BULK: usize = 8192;
-/// Fewer such frames than a guest's ring holds, or intake would outrun a guest that keeps up.
-const BULK_BATCH: usize = 4;
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct BatchSize {
-    /// Doubles after a full batch, and falls back after a short one, since a read in vain is not free.
+    /// Doubles after a full batch, and falls back after a short one: a read in vain is not free.
     next: usize,
     /// The usual length of a frame from the TAP.
     len: usize,
@@ -21,9 +19,9 @@ pub struct BatchSize {
 }
 
 impl BatchSize {
-    pub fn complete(&mut self, batch: &Batch, most: usize) {
-        if batch.drained || batch.read > 0 {
-            let next = if batch.drained { batch.read } else { 2 * self.next.max(1) };
+    pub fn complete(&mut self, batch: &BatchOutcome, most: usize) {
+        if batch.tap_empty || batch.read > 0 {
+            let next = if batch.tap_empty { batch.read } else { 2 * self.next.max(1) };
             self.next = next.min(most);
         }
         if let Some(len) = batch.read_bytes.checked_div(batch.read) {
@@ -45,19 +43,16 @@ impl BatchSize {
     }
 
     pub fn is_bulk(&self) -> bool {
-        self.len > BULK || self.segments() > 1
+        self.len > BULK
     }
 
-    /// The reads into slots, or else into the guest, with `room` for frames and a quota of `bytes`.
-    pub fn reads(&self, room: usize, surplus: Surplus, bytes: usize) -> (usize, usize) {
-        // What is read to be held should not have to wait long.
-        let most = match (surplus, self.len > BULK) {
-            (Surplus::Hold, true) => 1,
-            (Surplus::Hold, false) => bytes / self.len.max(1),
-            (_, true) => BULK_BATCH,
-            (_, false) => usize::MAX,
-        };
-        let direct = if self.len > BULK && self.segments() == 1 { room } else { 0 };
-        (room.div_ceil(self.segments()).min(self.next.min(most).max(1)), direct)
+    /// Whether to read straight into the guest's buffers.
+    pub fn is_direct(&self) -> bool {
+        self.is_bulk() && self.segments() == 1
+    }
+
+    /// The reads into slots, if those should come to about `bytes` at most.
+    pub fn reads(&self, bytes: usize) -> usize {
+        if self.is_bulk() { 1 } else { self.next.min(bytes / self.len.max(1)).max(1) }
     }
 }

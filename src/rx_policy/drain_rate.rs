@@ -4,9 +4,9 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-/// A longer gap is a hiccup or a stall, and says nothing more about the rate.
+/// A longer gap is a pause or a stall, and says nothing more about the rate.
 pub const LONGEST_GAP: Duration = Duration::from_millis(100);
-/// The averages follow about this many signs of progress.
+/// The averages follow about this many signs of progress, as TCP's smoothed RTT does.
 const SAMPLES: u32 = 8;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -25,7 +25,7 @@ impl DrainRate {
         self.congested |= congested;
     }
 
-    pub fn taken(&mut self, frames: usize) {
+    pub fn consumed(&mut self, frames: usize) {
         let gap = std::mem::take(&mut self.gap);
         if std::mem::take(&mut self.congested) {
             let blend = |mean, new| (mean * u64::from(SAMPLES - 1) + new) / u64::from(SAMPLES);

@@ -1,20 +1,20 @@
 //! Says how much of each flow that overflows the fair queue the kernel should drop early.
 //!
 //! Reading a frame only to drop it costs as much as delivering it, and a reader that falls behind
-//! lets the TAP's ring drop blindly. So a flood is cut, before that ring, to a little more than the
-//! guest takes of it.
+//! lets the TAP's ring drop blindly. So a flood is reduced, before that ring, to a little more than
+//! the guest takes of it.
 
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use super::HOLD_DOWN;
+use super::hold_down::HOLD_DOWN;
 use crate::aqm::{FlowLoad, FlowLoads};
 use crate::packet::{Sampling, Signature};
 
 /// The time between two reviews. Each may replace the kernel's filter.
 const PERIOD: Duration = Duration::from_millis(20);
-/// However slow the guest is, this many frames may pass in a period.
+/// However slow the guest is, this many frames may pass in a period: enough to measure a rate.
 const LEAST_FRAMES: u64 = 16;
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -22,8 +22,8 @@ pub struct Flood {
     pub sampling: Sampling,
     /// In this period.
     load: FlowLoad,
-    /// The most that the guest has lately taken in a period.
-    peak: u64,
+    /// What the guest took of it in the last period.
+    served: u64,
     /// For how much longer it is counted if none of it is dropped.
     hold_down: Duration,
 }
@@ -35,7 +35,7 @@ impl Flood {
     }
 
     fn wanted(&self) -> u64 {
-        (self.peak * 6 / 5).max(LEAST_FRAMES)
+        (self.served * 6 / 5).max(LEAST_FRAMES)
     }
 
     fn review(&mut self, elapsed: Duration) {
@@ -45,17 +45,14 @@ impl Flood {
         };
         let FlowLoad { arrived, served, backlog } = self.load;
         self.load = FlowLoad { backlog, ..FlowLoad::default() };
-        self.peak = per_period(served).max(self.peak * 7 / 8);
+        self.served = per_period(served);
 
         let old = self.sampling.keep;
         let fitting = u64::from(old) * self.wanted() / per_period(arrived).max(1);
         // Without a backlog, the guest has not shown how much it can take.
         let least = if backlog == 0 { 2 * old } else { 1 };
-        let new =
+        self.sampling.keep =
             u32::try_from(fitting).unwrap_or(u32::MAX).clamp(least, 4 * old).min(Sampling::ALL);
-        if new == Sampling::ALL || new.abs_diff(old) > old.min(new) / 5 {
-            self.sampling.keep = new;
-        }
         self.hold_down =
             if self.sampling.drops() { HOLD_DOWN } else { self.hold_down.saturating_sub(elapsed) };
     }
@@ -82,7 +79,7 @@ impl Floods {
         {
             let (sampling, load) =
                 (Sampling { signature, keep: Sampling::ALL }, FlowLoad::default());
-            self.list.push(Flood { sampling, load, peak: 0, hold_down: HOLD_DOWN });
+            self.list.push(Flood { sampling, load, served: 0, hold_down: HOLD_DOWN });
         }
     }
 

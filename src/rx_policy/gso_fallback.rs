@@ -7,15 +7,17 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use super::{DrainRate, Gso, HOLD_DOWN};
+use super::drain_rate::DrainRate;
+use super::hold_down::HOLD_DOWN;
+use super::types::Gso;
 use crate::rate_limit::{Rate, Unit};
 use crate::stats::StopReason;
 
 /// Below this many bits a second, a frame of 64 KiB delays all others by over a millisecond.
 const LEAST_RATE: u64 = 500_000_000;
-/// The frames in the TAP's ring, and the most work that they should be for the guest.
+/// The frames in the TAP's ring, and the most work that they should be: CoDel's target.
 const RING: (usize, Duration) = (64, Duration::from_millis(5));
-/// A shorter backlog may be a hiccup.
+/// A shorter backlog may be no more than a few time slices in which the guest did not run.
 const STANDING: Duration = Duration::from_millis(20);
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]

@@ -8,15 +8,21 @@
 //! Delivery stops for a [`StopReason`]. Intake then stops once the waiting frames have no more
 //! room, which leaves the rest in the TAP, where the kernel's backpressure sees them.
 //!
-//! The policy does no I/O and reads no clock. It is told how much time has passed, and charges that
-//! to the reason for which it last stopped. So its state means the same in another process, and is
-//! a stored format. What races with its sleep is the guest: see `Notifications::request_kick`.
+//! `worker::rx` calls [`Policy::decide`] before each batch and [`Policy::complete`] after it.
+//!
+//! Invariant: the policy does no I/O and reads no clock. It is told how much time has passed, and
+//! charges that to the reason for which it last stopped. So its state means the same in another
+//! process, and is a stored format.
+//!
+//! A guest may post a buffer just as the worker goes to sleep on a decision. That race is not the
+//! policy's: `Notifications::request_kick` settles it.
 
 mod batch_size;
 mod dql;
 mod drain_rate;
 mod early_drop;
 mod gso_fallback;
+mod hold_down;
 mod in_flight;
 mod oversize;
 mod poll_timer;
@@ -27,33 +33,32 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
+use self::hold_down::HOLD_DOWN;
 use self::{batch_size::BatchSize, dql::Dql, drain_rate::DrainRate, early_drop::Floods};
 pub use self::{early_drop::Flood, in_flight::InFlight, types::*};
 use self::{gso_fallback::GsoFallback, oversize::Oversize, poll_timer::PollTimer};
-use self::{watchdog::Held, watchdog::Watchdog};
+use self::{watchdog::Inputs, watchdog::Watchdog};
 use crate::rate_limit::Quota;
 use crate::stats::{DropReason, StopReason};
 
 /// How long new frames may gather in the TAP. A ring of 1,000 holds 2 million a second for so long.
-const GATHERING: Duration = Duration::from_micros(500);
-/// What is costly to switch outlasts its cause by this long.
-const HOLD_DOWN: Duration = Duration::from_secs(1);
+const READ_DELAY: Duration = Duration::from_micros(500);
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
-enum Intake {
+enum IntakeState {
     /// The TAP was empty, and has not been reported readable since.
     #[default]
     Empty,
-    /// The TAP was empty, and its frames would only join a backlog. They are read at the next
-    /// delivery, or else after this time, since a wake-up for each would cost more than the frame.
-    Gathering(Duration),
+    /// The TAP was empty, and its frames would only join a backlog. They are read after this time,
+    /// since a wake-up for each would cost more than the frame.
+    Deferred(Duration),
     Open,
     /// The TAP may have frames, and they would have no place to wait.
     Stopped,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
-enum Delivery {
+enum DeliveryState {
     #[default]
     NoRing,
     Disabled,
@@ -67,8 +72,8 @@ enum Delivery {
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Policy {
     rules: Rules,
-    intake: Intake,
-    delivery: Delivery,
+    intake: IntakeState,
+    delivery: DeliveryState,
     waiting: usize,
     stop: Option<StopReason>,
     /// For how much longer the limit on the rate counts as the bottleneck.
@@ -105,9 +110,9 @@ impl Policy {
     /// The guest has a new ring, or none.
     pub fn set_ring(&mut self, ring: RingState) {
         let (delivery, size, event_idx) = match ring {
-            RingState::Running { size, event_idx } => (Delivery::Open, size.into(), event_idx),
-            RingState::Stopped => (Delivery::NoRing, 0, false),
-            RingState::Disabled => (Delivery::Disabled, 0, false),
+            RingState::Running { size, event_idx } => (DeliveryState::Open, size.into(), event_idx),
+            RingState::Stopped => (DeliveryState::NoRing, 0, false),
+            RingState::Disabled => (DeliveryState::Disabled, 0, false),
         };
         (self.delivery, self.dql) = (delivery, Dql::new(self.rules.limit, size));
         (self.drain_rate, self.poll_timer) = Default::default();
@@ -117,50 +122,54 @@ impl Policy {
     /// Runs the queue-wake logic. It follows every batch and every sleep.
     pub fn decide(&mut self, seen: Observation) -> Decision<'_> {
         self.charge(seen);
-        self.follow_guest(seen.progress);
+        self.note_progress(seen.progress);
         self.stop_or_wake_delivery(seen.quota.is_ok());
-        self.watchdog.judge(self.held());
+        self.watchdog.judge(self.watchdog_inputs());
         let quota = seen.quota.unwrap_or(Quota { frames: 0, bytes: 0 });
         let room = self.stop_or_wake_intake(quota);
 
         let (health, surplus) = (self.watchdog.health(), self.surplus());
         let frames = self.delivery_room().min(self.rules.batch).min(quota.frames);
-        let (reads, direct) = self.batch_size.reads(room, surplus, quota.bytes);
-        let direct = if self.waiting == 0 { direct.min(frames) } else { 0 };
+        // A frame that is read only to wait for the rate would be out of the qdisc's reach.
+        let bytes = if surplus == Surplus::Hold { quota.bytes } else { usize::MAX };
+        let reads = room.min(self.batch_size.reads(bytes));
+        let direct =
+            if self.waiting == 0 && self.batch_size.is_direct() { room.min(frames) } else { 0 };
         let oversize = self.oversize.rule();
         let budget = Budget { reads, direct, frames, bytes: quota.bytes, oversize, surplus };
-        let drains = self.stop.is_none() || matches!(surplus, Surplus::Discard(_));
+        let can_move = self.stop.is_none() || matches!(surplus, Surplus::Discard(_));
         Decision {
-            budget: (reads > 0 || (self.waiting > 0 && drains)).then_some(budget),
+            budget: (reads > 0 || (self.waiting > 0 && can_move)).then_some(budget),
             gauges: self.gauges(),
             wait: self.wait(seen.quota.err()),
             gso: self.gso_fallback.gso(seen.rate),
             filter: match health {
                 Health::Stalled => Filter::Oversize,
-                Health::Well | Health::Slow => Filter::Floods(self.floods.list()),
+                Health::Normal | Health::Slow => Filter::Floods(self.floods.list()),
             },
             keeps_fair_queue: !self.fair_queue.is_zero(),
         }
     }
 
     /// Takes the outcome of a batch.
-    pub fn complete(&mut self, batch: Batch) {
+    pub fn complete(&mut self, batch: BatchOutcome) {
         self.waiting = batch.waiting;
         self.batch_size.complete(&batch, self.rules.batch);
         self.dql.delivered(batch.delivered);
         if batch.delivered > 0 {
-            self.watchdog.served(self.held());
+            self.watchdog.served(self.watchdog_inputs());
             self.oversize.restart();
         }
-        if batch.drained {
+        if batch.tap_empty {
             let backlog = self.surplus() == Surplus::Queue && self.waiting > self.rules.batch;
             let grows = backlog && batch.read > 0;
-            self.intake = if grows { Intake::Gathering(GATHERING) } else { Intake::Empty };
+            self.intake =
+                if grows { IntakeState::Deferred(READ_DELAY) } else { IntakeState::Empty };
         }
         self.delivery = match (self.delivery, batch.shortage) {
-            (_, Some(shortage)) => Delivery::NoBuffers(shortage),
-            (Delivery::NoBuffers(_), None) if batch.head_moved || self.waiting == 0 => {
-                Delivery::Open
+            (_, Some(shortage)) => DeliveryState::NoBuffers(shortage),
+            (DeliveryState::NoBuffers(_), None) if batch.head_moved || self.waiting == 0 => {
+                DeliveryState::Open
             }
             (unchanged, None) => unchanged,
         };
@@ -177,51 +186,59 @@ impl Policy {
             self.drain_rate.advance(elapsed, by_guest);
         }
         match self.delivery {
-            Delivery::AtLimit if by_guest => self.poll_timer.advance(elapsed),
-            Delivery::NoBuffers(Shortage::TooFew(_)) if by_guest => self.oversize.advance(elapsed),
+            DeliveryState::AtLimit if by_guest => self.poll_timer.advance(elapsed),
+            DeliveryState::NoBuffers(Shortage::TooFew(_)) if by_guest => {
+                self.oversize.advance(elapsed)
+            }
             _ => {}
         }
-        self.watchdog.advance(elapsed, self.held(), progress.taken > 0 || progress.refilled);
-        let backlog = self.stop.filter(|_| self.intake == Intake::Stopped);
+        self.watchdog.advance(
+            elapsed,
+            self.watchdog_inputs(),
+            progress.consumed > 0 || progress.refilled,
+        );
+        let backlog = self.stop.filter(|_| self.intake == IntakeState::Stopped);
         self.gso_fallback.advance(elapsed, backlog, self.batch_size.segments(), self.drain_rate);
         self.dql.advance(elapsed);
         self.floods.advance(elapsed);
         self.shaping = self.shaping.saturating_sub(elapsed);
         self.fair_queue = self.fair_queue.saturating_sub(elapsed);
         self.intake = match self.intake {
-            Intake::Gathering(left) if left > elapsed => Intake::Gathering(left - elapsed),
-            Intake::Gathering(_) => Intake::Open,
-            Intake::Empty if tap_readable => Intake::Open,
+            IntakeState::Deferred(left) if left > elapsed => IntakeState::Deferred(left - elapsed),
+            IntakeState::Deferred(_) => IntakeState::Open,
+            IntakeState::Empty if tap_readable => IntakeState::Open,
             unchanged => unchanged,
         };
     }
 
-    fn follow_guest(&mut self, progress: Progress) {
+    fn note_progress(&mut self, progress: Progress) {
         self.oversize.observe(progress);
         if progress.refilled {
-            self.watchdog.refilled(self.held());
+            self.watchdog.refilled(self.watchdog_inputs());
         }
-        if progress.taken > 0 {
-            self.watchdog.served(self.held());
+        if progress.consumed > 0 {
+            self.watchdog.served(self.watchdog_inputs());
             let queued = match self.delivery {
-                Delivery::AtLimit => Some(0),
-                Delivery::NoBuffers(_) => Some(self.waiting.min(self.dql.room())),
-                Delivery::NoRing | Delivery::Disabled | Delivery::Open => None,
+                DeliveryState::AtLimit => Some(0),
+                DeliveryState::NoBuffers(_) => Some(self.waiting.min(self.dql.room())),
+                DeliveryState::NoRing | DeliveryState::Disabled | DeliveryState::Open => None,
             };
-            self.drain_rate.taken(progress.taken);
-            self.dql.taken(progress, queued, self.drain_rate);
+            self.drain_rate.consumed(progress.consumed);
+            self.dql.consumed(progress, queued, self.drain_rate);
         }
         match self.delivery {
-            Delivery::AtLimit if progress.taken > 0 => {
-                self.poll_timer.found_progress(self.dql.ran_dry());
+            DeliveryState::AtLimit if progress.consumed > 0 => {
+                self.poll_timer.found_progress(self.dql.is_starved());
                 self.poll_timer.start(self.drain_rate.time_for(self.dql.awaited()));
             }
-            Delivery::AtLimit if self.poll_timer.has_run_out(self.drain_rate) => {
-                self.dql.give_way();
-                self.delivery = Delivery::Open;
+            DeliveryState::AtLimit if self.poll_timer.has_expired(self.drain_rate) => {
+                self.dql.grow_for_refill();
+                self.delivery = DeliveryState::Open;
             }
-            Delivery::NoBuffers(shortage) if progress.refilled || self.oversize.ends(shortage) => {
-                self.delivery = Delivery::Open;
+            DeliveryState::NoBuffers(shortage)
+                if progress.refilled || self.oversize.ends(shortage) =>
+            {
+                self.delivery = DeliveryState::Open;
             }
             _ => {}
         }
@@ -229,113 +246,136 @@ impl Policy {
 
     /// As in the kernel, it does not wake for the first free place, so that batches stay batches.
     fn stop_or_wake_delivery(&mut self, within_rate: bool) {
-        if self.delivery == Delivery::AtLimit && self.dql.awaited() == 0 {
-            self.delivery = Delivery::Open;
-        } else if self.delivery == Delivery::Open && self.has_frames() && self.dql.room() == 0 {
-            self.delivery = Delivery::AtLimit;
+        if self.delivery == DeliveryState::AtLimit && self.dql.awaited() == 0 {
+            self.delivery = DeliveryState::Open;
+        } else if self.delivery == DeliveryState::Open && self.has_frames() && self.dql.room() == 0
+        {
+            self.delivery = DeliveryState::AtLimit;
             self.poll_timer.start(self.drain_rate.time_for(self.dql.awaited()));
         }
         self.stop = match self.delivery {
-            Delivery::Disabled => None,
+            DeliveryState::Disabled => None,
             _ if !self.has_frames() => None,
-            Delivery::NoRing => Some(StopReason::NoRing),
+            DeliveryState::NoRing => Some(StopReason::NoRing),
             _ if !within_rate => Some(StopReason::RateLimit),
-            Delivery::AtLimit => Some(StopReason::InFlightLimit),
-            Delivery::NoBuffers(_) => Some(StopReason::NoBuffers),
-            Delivery::Open => None,
+            DeliveryState::AtLimit => Some(StopReason::InFlightLimit),
+            DeliveryState::NoBuffers(_) => Some(StopReason::NoBuffers),
+            DeliveryState::Open => None,
         };
         if self.stop == Some(StopReason::RateLimit) {
             self.shaping = HOLD_DOWN;
         } else if !self.has_frames() {
-            self.watchdog.served(self.held());
+            self.watchdog.served(self.watchdog_inputs());
         }
     }
 
-    /// Returns how many frames may be read. Those that are held count as in flight.
+    /// Returns how many frames may be read: as many as may wait in the backend, less those that do.
+    /// `docs/architecture.md` has the same as a table.
     fn stop_or_wake_intake(&mut self, quota: Quota) -> usize {
         let batch = self.rules.batch;
-        let (holds, searches) = (self.surplus() == Surplus::Hold, self.searches());
-        let places = match self.delivery {
+        let (holds, reads_past_oversize) =
+            (self.surplus() == Surplus::Hold, self.reads_past_oversize());
+        let may_wait = match self.delivery {
+            // The fair queue or a discard makes room for any number.
             _ if !holds => usize::MAX,
-            _ if searches => batch,
+            _ if reads_past_oversize => batch,
             // A large frame costs a second copy if it has to wait, and one is enough to go on with.
             _ if self.batch_size.is_bulk() && self.waiting > 0 => 0,
-            Delivery::AtLimit => 0,
-            Delivery::NoRing | Delivery::Disabled => batch,
-            Delivery::Open | Delivery::NoBuffers(_) => batch.min(self.dql.room()).min(quota.frames),
+            // A frame that waits counts as in flight, so the limit bounds these too.
+            DeliveryState::AtLimit => 0,
+            DeliveryState::NoRing | DeliveryState::Disabled => batch,
+            DeliveryState::Open | DeliveryState::NoBuffers(_) => {
+                batch.min(self.dql.room()).min(quota.frames)
+            }
         };
-        let room = places.saturating_sub(self.waiting).min(batch);
+        let room = may_wait.saturating_sub(self.waiting).min(batch);
         self.intake = match (self.intake, room) {
-            (Intake::Gathering(_) | Intake::Open, 0) => Intake::Stopped,
-            (Intake::Gathering(_), _) if self.stop.is_none() => Intake::Open,
-            (Intake::Stopped, 1..) if !holds || searches || self.waiting <= batch / 2 => {
-                Intake::Open
+            (IntakeState::Deferred(_) | IntakeState::Open, 0) => IntakeState::Stopped,
+            (IntakeState::Stopped, 1..)
+                if !holds || reads_past_oversize || self.waiting <= batch / 2 =>
+            {
+                IntakeState::Open
             }
             (unchanged, _) => unchanged,
         };
-        if self.intake == Intake::Open { room } else { 0 }
+        if self.intake == IntakeState::Open { room } else { 0 }
     }
 
     fn delivery_room(&self) -> usize {
         match self.delivery {
-            Delivery::NoRing | Delivery::Disabled => 0,
+            DeliveryState::NoRing | DeliveryState::Disabled => 0,
             // It may be waiting for more frames before it refills, so it gets any that fits.
             _ if self.watchdog.health() == Health::Stalled => usize::MAX,
-            Delivery::Open => self.dql.room(),
-            Delivery::AtLimit | Delivery::NoBuffers(_) => self.searches().into(),
+            DeliveryState::Open => self.dql.room(),
+            DeliveryState::AtLimit | DeliveryState::NoBuffers(_) => {
+                self.reads_past_oversize().into()
+            }
         }
     }
 
     /// Whether to read on behind an oversize frame, in search of one that fits.
-    fn searches(&self) -> bool {
-        self.delivery == Delivery::NoBuffers(Shortage::TooFew(OversizeRule::DropIfInTheWay))
+    fn reads_past_oversize(&self) -> bool {
+        self.delivery == DeliveryState::NoBuffers(Shortage::TooFew(OversizeRule::DropIfInTheWay))
     }
 
     fn has_frames(&self) -> bool {
-        self.waiting > 0 || self.intake != Intake::Empty
+        self.waiting > 0 || self.intake != IntakeState::Empty
     }
 
     fn surplus(&self) -> Surplus {
         match self.watchdog.health() {
-            _ if self.delivery == Delivery::Disabled => Surplus::Discard(DropReason::QueueDisabled),
+            _ if self.delivery == DeliveryState::Disabled => {
+                Surplus::Discard(DropReason::QueueDisabled)
+            }
             Health::Stalled => Surplus::Discard(DropReason::Stalled),
-            Health::Well if !self.rules.queues(!self.shaping.is_zero()) => Surplus::Hold,
-            Health::Well | Health::Slow => Surplus::Queue,
+            Health::Normal if !self.rules.queues(!self.shaping.is_zero()) => Surplus::Hold,
+            Health::Normal | Health::Slow => Surplus::Queue,
         }
     }
 
-    fn held(&self) -> Held {
+    fn watchdog_inputs(&self) -> Inputs {
         let (stop, waiting, frame_len) = (self.stop, self.waiting, self.batch_size.frame_len());
-        Held { rules: self.rules, stop, waiting, frame_len, drain_rate: self.drain_rate }
+        Inputs { rules: self.rules, stop, waiting, frame_len, drain_rate: self.drain_rate }
     }
 
     fn wait(&self, quota_in: Option<Duration>) -> Wait {
         let (kick, timeout) = match (self.stop, self.delivery) {
             (Some(StopReason::RateLimit), _) => (None, quota_in),
             _ if self.watchdog.health() == Health::Stalled => (Some(Kick::NextBuffer), None),
-            (Some(_), Delivery::AtLimit) => {
-                (Some(Kick::Taken(self.dql.awaited())), Some(self.poll_timer.next(self.drain_rate)))
+            (Some(_), DeliveryState::AtLimit) => (
+                Some(Kick::Consumed(self.dql.awaited())),
+                Some(self.poll_timer.next(self.drain_rate)),
+            ),
+            (_, DeliveryState::NoBuffers(lack)) => {
+                (Some(Kick::NextBuffer), self.oversize.next(lack))
             }
-            (_, Delivery::NoBuffers(lack)) => (Some(Kick::NextBuffer), self.oversize.next(lack)),
             _ => (None, None),
         };
-        let gathering = if let Intake::Gathering(left) = self.intake { Some(left) } else { None };
+        let deferred =
+            if let IntakeState::Deferred(left) = self.intake { Some(left) } else { None };
         let hold_downs = [self.fair_queue, self.gso_fallback.hold_down()];
-        let timeout = [timeout, gathering, self.watchdog.next(self.held()), self.floods.next()]
-            .into_iter()
-            .flatten()
-            .chain(hold_downs.into_iter().filter(|left| !left.is_zero()))
-            .min();
-        Wait { tap: self.intake == Intake::Empty, kick, timeout }
+        let timeout =
+            [timeout, deferred, self.watchdog.next(self.watchdog_inputs()), self.floods.next()]
+                .into_iter()
+                .flatten()
+                .chain(hold_downs.into_iter().filter(|left| !left.is_zero()))
+                .min();
+        Wait { tap: self.intake == IntakeState::Empty, kick, timeout }
     }
 
     pub fn gauges(&self) -> Gauges {
         let (health, limit, stop) = (self.watchdog.health(), self.dql.limit(), self.stop);
-        let has_ring = !matches!(self.delivery, Delivery::NoRing | Delivery::Disabled);
-        Gauges { health, limit, stop, intake_stopped: self.intake == Intake::Stopped, has_ring }
+        let has_ring = !matches!(self.delivery, DeliveryState::NoRing | DeliveryState::Disabled);
+        Gauges {
+            health,
+            limit,
+            stop,
+            intake_stopped: self.intake == IntakeState::Stopped,
+            has_ring,
+        }
     }
 
-    /// The flows whose load each [`Batch`] reports, in this order.
+    /// The flows whose load each [`BatchOutcome`] reports, in this order.
     pub fn floods(&self) -> &[Flood] {
         self.floods.list()
     }

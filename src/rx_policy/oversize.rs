@@ -8,11 +8,12 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use super::poll_timer::MIN_POLL;
-use super::{OversizeRule, Progress, Shortage};
+use super::types::{OversizeRule, Progress, Shortage};
 
-/// An idle driver may still be filling its ring for the first time.
+/// An idle driver may still be filling its ring for the first time, which takes milliseconds.
 const GRACE: Duration = Duration::from_millis(100);
-/// Without `EVENT_IDX`, a driver that waits for frames looks like one that is busy.
+/// Without `EVENT_IDX`, a driver that waits for frames looks like one that is busy. This
+/// is as long as it can be given before the default `--stall-timeout` discards all its frames.
 pub const BLIND_GRACE: Duration = Duration::from_millis(1500);
 
 /// What is known about the driver of one ring.

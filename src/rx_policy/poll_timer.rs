@@ -10,9 +10,11 @@ use serde::{Deserialize, Serialize};
 
 use super::drain_rate::{DrainRate, LONGEST_GAP};
 
-const MIN_PATIENCE: Duration = Duration::from_millis(2);
+/// The least wait before the limit grows for a refill: above the jitter of a guest's scheduler.
+const MIN_TIMEOUT: Duration = Duration::from_millis(2);
+/// A timer is not much more exact than this.
 pub const MIN_POLL: Duration = Duration::from_micros(100);
-/// Polling ends after this many kicks in a row have come first.
+/// Polling ends after this many kicks in a row have come first, which is not by chance.
 const PROMPT_KICKS: u8 = 8;
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -21,7 +23,7 @@ pub struct PollTimer {
     waited: Duration,
     expected: Duration,
     /// The kicks that must still come in time before they are relied on.
-    doubt: u8,
+    kicks_to_confirm: u8,
 }
 
 impl PollTimer {
@@ -33,29 +35,32 @@ impl PollTimer {
         self.waited += elapsed;
     }
 
-    /// The guest `ran_dry` if it had taken all its frames by then.
-    pub fn found_progress(&mut self, ran_dry: bool) {
-        let by_polling = self.doubt > 0 && self.waited >= self.expected;
-        self.doubt =
-            if ran_dry || by_polling { PROMPT_KICKS } else { self.doubt.saturating_sub(1) };
+    /// The guest is `starved` if it had taken all its frames by then.
+    pub fn found_progress(&mut self, starved: bool) {
+        let by_polling = self.kicks_to_confirm > 0 && self.waited >= self.expected;
+        self.kicks_to_confirm = if starved || by_polling {
+            PROMPT_KICKS
+        } else {
+            self.kicks_to_confirm.saturating_sub(1)
+        };
     }
 
     /// Whether the guest has taken no frame for four times its usual interval.
-    pub fn has_run_out(&self, drain_rate: DrainRate) -> bool {
-        self.patience(drain_rate).is_zero()
+    pub fn has_expired(&self, drain_rate: DrainRate) -> bool {
+        self.time_left(drain_rate).is_zero()
     }
 
-    /// The time until the next look. Polls that find nothing get ever rarer.
+    /// The time until the next poll. Polls that find nothing get ever rarer.
     pub fn next(&self, drain_rate: DrainRate) -> Duration {
         let poll = match self.expected.saturating_sub(self.waited) {
-            _ if self.doubt == 0 => Duration::MAX,
+            _ if self.kicks_to_confirm == 0 => Duration::MAX,
             Duration::ZERO => (self.waited / 4).max(MIN_POLL),
             left => left,
         };
-        poll.min(self.patience(drain_rate))
+        poll.min(self.time_left(drain_rate))
     }
 
-    fn patience(&self, drain_rate: DrainRate) -> Duration {
-        (4 * drain_rate.interval()).clamp(MIN_PATIENCE, LONGEST_GAP).saturating_sub(self.waited)
+    fn time_left(&self, drain_rate: DrainRate) -> Duration {
+        (4 * drain_rate.interval()).clamp(MIN_TIMEOUT, LONGEST_GAP).saturating_sub(self.waited)
     }
 }

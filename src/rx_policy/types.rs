@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use super::Flood;
+use super::early_drop::Flood;
 use crate::aqm::FlowLoads;
 use crate::packet::Signature;
 use crate::rate_limit::{Quota, Rate};
@@ -51,7 +51,8 @@ pub enum Backlog {
     FairQueue,
 }
 
-/// Frames wait for a ring that is stopped, and are discarded for one that is disabled.
+/// What the states of `vhost::rings` come to here. Frames wait for a ring that is `Stopped`, and are
+/// discarded for one that is `Disabled`.
 #[derive(Clone, Copy, Debug)]
 pub enum RingState {
     Running { size: u16, event_idx: bool },
@@ -74,7 +75,7 @@ pub struct Observation {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Progress {
     /// The frames that it has taken from its ring.
-    pub taken: usize,
+    pub consumed: usize,
     /// It has posted buffers.
     pub refilled: bool,
     /// It shows that it has seen every frame, and waits for the next.
@@ -100,10 +101,10 @@ pub struct Budget {
     /// The most frames to read from the TAP: into slots, or else straight into the guest.
     pub reads: usize,
     pub direct: usize,
-    /// The frame that reaches either figure is the last for the guest.
+    /// Delivery ends with the frame that reaches this many frames, or this many bytes.
     pub frames: usize,
     pub bytes: usize,
-    /// It holds until a frame has been delivered.
+    /// This rule applies only until the batch has delivered a frame. After that it is `Keep`.
     pub oversize: OversizeRule,
     pub surplus: Surplus,
 }
@@ -141,7 +142,7 @@ pub struct Wait {
 pub enum Kick {
     NextBuffer,
     /// Once it has taken this many frames.
-    Taken(usize),
+    Consumed(usize),
 }
 
 /// The GSO frames that may enter the TAP's ring whole. The kernel segments the others.
@@ -165,11 +166,11 @@ pub enum Filter<'p> {
 
 /// The outcome of a batch.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
-pub struct Batch {
+pub struct BatchOutcome {
     /// The frames read from the TAP, their bytes, and whether it was found empty.
     pub read: usize,
     pub read_bytes: usize,
-    pub drained: bool,
+    pub tap_empty: bool,
     /// The frames that segmenting has added.
     pub added: usize,
     pub delivered: usize,
@@ -197,7 +198,7 @@ pub enum Shortage {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub enum Health {
     #[default]
-    Well,
+    Normal,
     /// It has been late for the stall timeout, on and off, and not yet punctual for as long.
     Slow,
     /// It has taken no frame for the stall timeout, and has posted no buffer since.

@@ -8,20 +8,22 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Backlog, DrainRate, Health, Rules};
+use super::drain_rate::DrainRate;
+use super::types::{Backlog, Health, Rules};
 use crate::stats::StopReason;
 
 /// A guest is late if it takes no frame for this long, or needs as long for a burst. At 1,000
 /// datagrams a second, a socket is full soon after.
 const LATE: Duration = Duration::from_millis(150);
-/// A burst is this many frames, or this many bytes if that is less.
+/// A burst is this many frames, or this many bytes if that is less: a batch, or a socket's buffer.
 const BURST: (usize, usize) = (64, 256 << 10);
-/// The bucket leaks this many times slower than it fills.
+/// The bucket leaks this many times slower than it fills, so that a guest that is late for a fifth
+/// of its time or more ends up slow.
 const LEAK: u32 = 4;
 
-/// How frames are being held.
+/// What the watchdog needs to know of the policy's state.
 #[derive(Clone, Copy)]
-pub struct Held {
+pub struct Inputs {
     pub rules: Rules,
     pub stop: Option<StopReason>,
     pub waiting: usize,
@@ -29,7 +31,7 @@ pub struct Held {
     pub drain_rate: DrainRate,
 }
 
-impl Held {
+impl Inputs {
     fn by_guest(&self) -> bool {
         self.stop.is_some_and(StopReason::is_the_guests)
     }
@@ -60,82 +62,83 @@ impl Watchdog {
     }
 
     /// If the guest has `moved` and the timer is overdue, it is the worker that was late.
-    pub fn advance(&mut self, elapsed: Duration, held: Held, moved: bool) {
-        match held.stop {
-            _ if self.health == Health::Stalled || held.rules.stall_timeout.is_none() => {}
+    pub fn advance(&mut self, elapsed: Duration, inputs: Inputs, moved: bool) {
+        match inputs.stop {
+            _ if self.health == Health::Stalled || inputs.rules.stall_timeout.is_none() => {}
             Some(StopReason::NoRing) => self.paused += elapsed,
-            _ if !held.by_guest() => self.lateness = self.lateness.saturating_sub(elapsed / LEAK),
-            _ if moved && self.next(held).is_some_and(|due| elapsed > due) => {}
+            _ if !inputs.by_guest() => self.lateness = self.lateness.saturating_sub(elapsed / LEAK),
+            _ if moved && self.next(inputs).is_some_and(|due| elapsed > due) => {}
             _ => self.unserved += elapsed,
         }
     }
 
     /// The guest has taken or got a frame, or none is left for it.
-    pub fn served(&mut self, held: Held) {
+    pub fn served(&mut self, inputs: Inputs) {
         if !self.unserved.is_zero() {
-            self.lateness = match self.is_late(held) {
-                true => (self.lateness + self.unserved).min(held.timeout()),
+            self.lateness = match self.is_late(inputs) {
+                true => (self.lateness + self.unserved).min(inputs.timeout()),
                 false => self.lateness.saturating_sub(self.unserved / LEAK),
             };
             self.unserved = Duration::ZERO;
         }
     }
 
-    pub fn refilled(&mut self, held: Held) {
+    pub fn refilled(&mut self, inputs: Inputs) {
         if self.health == Health::Stalled {
-            self.served(held);
-            (self.health, self.lateness) = (Health::Well, self.lateness.min(held.recovered()));
+            self.served(inputs);
+            (self.health, self.lateness) = (Health::Normal, self.lateness.min(inputs.recovered()));
         }
     }
 
-    pub fn judge(&mut self, held: Held) {
-        if held.stop != Some(StopReason::NoRing) {
+    pub fn judge(&mut self, inputs: Inputs) {
+        if inputs.stop != Some(StopReason::NoRing) {
             self.paused = Duration::ZERO;
         }
-        if self.until_stalled(held) == Some(Duration::ZERO) {
+        if self.until_stalled(inputs) == Some(Duration::ZERO) {
             self.health = Health::Stalled;
-        } else if self.until_slow(held) == Some(Duration::ZERO) {
+        } else if self.until_slow(inputs) == Some(Duration::ZERO) {
             self.health = Health::Slow;
-        } else if self.until_well(held) == Some(Duration::ZERO) {
-            self.health = Health::Well;
+        } else if self.until_well(inputs) == Some(Duration::ZERO) {
+            self.health = Health::Normal;
         }
     }
 
     /// The time until the verdict changes, if nothing else happens.
-    pub fn next(&self, held: Held) -> Option<Duration> {
-        let verdicts = [self.until_stalled(held), self.until_slow(held), self.until_well(held)];
+    pub fn next(&self, inputs: Inputs) -> Option<Duration> {
+        let verdicts =
+            [self.until_stalled(inputs), self.until_slow(inputs), self.until_well(inputs)];
         verdicts.into_iter().flatten().min()
     }
 
-    fn is_late(&self, held: Held) -> bool {
-        let burst = BURST.0.min(BURST.1 / held.frame_len);
-        self.unserved.max(held.drain_rate.time_for(burst)) >= LATE
+    fn is_late(&self, inputs: Inputs) -> bool {
+        let burst = BURST.0.min(BURST.1 / inputs.frame_len);
+        self.unserved.max(inputs.drain_rate.time_for(burst)) >= LATE
     }
 
-    fn until_stalled(&self, held: Held) -> Option<Duration> {
-        let waited = match held.stop? {
-            _ if self.health == Health::Stalled || held.waiting == 0 => return None,
+    fn until_stalled(&self, inputs: Inputs) -> Option<Duration> {
+        let waited = match inputs.stop? {
+            _ if self.health == Health::Stalled || inputs.waiting == 0 => return None,
             StopReason::RateLimit => return None,
             StopReason::NoRing => self.paused,
             StopReason::InFlightLimit | StopReason::NoBuffers => self.unserved,
         };
-        Some(held.rules.stall_timeout?.saturating_sub(waited))
+        Some(inputs.rules.stall_timeout?.saturating_sub(waited))
     }
 
     /// Where frames hold no sender, a slow guest harms no one else.
-    fn until_slow(&self, held: Held) -> Option<Duration> {
-        let judged = self.health == Health::Well && held.rules.backlog == Backlog::Qdisc;
-        let timeout = held.rules.stall_timeout.filter(|_| judged && held.by_guest())?;
-        Some(match self.is_late(held) {
+    fn until_slow(&self, inputs: Inputs) -> Option<Duration> {
+        let judged = self.health == Health::Normal && inputs.rules.backlog == Backlog::Qdisc;
+        let timeout = inputs.rules.stall_timeout.filter(|_| judged && inputs.by_guest())?;
+        Some(match self.is_late(inputs) {
             true => timeout.saturating_sub(self.lateness + self.unserved),
             false => LATE - self.unserved,
         })
     }
 
-    fn until_well(&self, held: Held) -> Option<Duration> {
+    fn until_well(&self, inputs: Inputs) -> Option<Duration> {
         let late =
-            || held.stop == Some(StopReason::NoRing) || self.is_late(held) && held.by_guest();
+            || inputs.stop == Some(StopReason::NoRing) || self.is_late(inputs) && inputs.by_guest();
         (self.health == Health::Slow && !late())
-            .then(|| self.lateness.saturating_sub(held.recovered()).saturating_mul(LEAK))
+            .then(|| self.lateness.saturating_sub(inputs.recovered()).saturating_mul(LEAK))
     }
 }

@@ -104,7 +104,7 @@ impl StopReason {
 pub struct QueueStats {
     /// Frames taken from their source: the TAP for RX, the guest for TX.
     pub taken: Counter,
-    /// The part of `taken` that came of cutting frames up: all segments of each but one.
+    /// The part of `taken` that came of segmenting: all segments of each but one.
     #[serde(default)]
     pub segments_added: Counter,
     /// Reads or writes of the TAP that moved something. With coalescing, one moves many frames.

@@ -11,7 +11,7 @@ pub mod prometheus;
 mod report;
 pub mod table;
 
-pub use counters::{Counter, DropReason, PairStats, QueueStats, RxStats, StopReason};
+pub use counters::{DropReason, PairStats, QueueStats, RxStats, StopReason};
 pub use report::{
     ControlStats, DeviceStats, FrontEnd, LinkStats, Modes, QdiscStats, Report, TapStats,
 };

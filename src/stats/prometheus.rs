@@ -2,7 +2,8 @@
 
 use std::fmt::{self, Display, Formatter, Write};
 
-use super::{Counter, DeviceStats, QueueStats, Report, RxStats};
+use super::counters::{Counter, QueueStats, RxStats};
+use super::report::{DeviceStats, Report};
 
 /// A metric's name, its help text, and where its value is.
 type Metric<T> = (&'static str, &'static str, fn(&T) -> &Counter);

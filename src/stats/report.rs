@@ -3,7 +3,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::PairStats;
+use super::counters::PairStats;
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Report {
@@ -18,7 +18,7 @@ pub struct Report {
     pub pairs: Vec<PairStats>,
 }
 
-/// The only one that does not say.
+/// Release 0.1.0 sends no version.
 fn first_version() -> String {
     "0.1.0".into()
 }
@@ -104,10 +104,10 @@ pub struct TapStats {
     /// The pairs whose guest is too slow for backpressure, and which use the fair queue instead.
     #[serde(default)]
     pub slow_pairs: Vec<usize>,
-    /// The floods that the fair queue wants the kernel to thin.
+    /// The flows under early drop.
     #[serde(default)]
     pub thinned_flows: usize,
-    /// The guest is the bottleneck, so the kernel cuts up large frames in front of the TAP's ring.
+    /// The guest is the bottleneck, so the kernel segments large frames in front of the TAP's ring.
     #[serde(default)]
     pub coalescing_paused: bool,
 }

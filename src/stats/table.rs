@@ -2,7 +2,8 @@
 
 use std::fmt::{self, Display, Formatter};
 
-use super::{Counter, DeviceStats, PairStats, QdiscStats, Report, StopReason};
+use super::counters::{Counter, PairStats, QueueStats, StopReason};
+use super::report::{DeviceStats, QdiscStats, Report};
 
 const HEADINGS: [&str; 13] = [
     "queue",
@@ -58,7 +59,7 @@ impl Table<'_> {
     fn row(&self, pair: usize, side: usize) -> Vec<String> {
         let stats = &self.report.pairs[pair];
         let (direction, queue) = stats.queues()[side];
-        let growth = |counter: fn(&super::QueueStats) -> u64| {
+        let growth = |counter: fn(&QueueStats) -> u64| {
             self.pair_growth(pair, |stats| counter(stats.queues()[side].1))
         };
         let batches = growth(|queue| queue.batches.get()).max(1);

@@ -2,8 +2,8 @@
 //! a new process, and exits.
 //!
 //! `state` is what passes, and `protocol` how. Each part of the backend saves and restores its own
-//! share of the state, and `daemon::take_over` calls them. The workers run during the first half,
-//! and pause only for the second:
+//! share of the state, and `daemon::take_over` calls them. The workers pause for a moment while
+//! the first half is saved, run while the successor sets itself up, and pause for the second half:
 //!
 //! ```text
 //! successor                       running backend

@@ -12,7 +12,8 @@ use serde::{Deserialize, Serialize};
 use super::state::{ControlState, DataState, VERSION};
 use crate::admin::{self, Answer, Error, Files, Request, message};
 
-/// How long the successor may take over each step while no frame moves. It needs a few milliseconds.
+/// How long the successor may take over each step while no frame moves. It needs a few
+/// milliseconds.
 const PAUSE_TIMEOUT: Duration = Duration::from_secs(1);
 
 #[derive(Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -40,7 +41,7 @@ impl Successor<'_> {
         Step::Ready.expect(self.0)
     }
 
-    /// After a success the successor is in charge, and this backend must move no further frame.
+    /// After a success the successor owns the card, and this backend must move no further frame.
     pub fn send_data_state(&self, state: &DataState) -> io::Result<()> {
         admin::set_timeout(self.0, PAUSE_TIMEOUT)?;
         message::send(self.0, state)?;
@@ -74,7 +75,7 @@ impl Predecessor {
     }
 
     /// After a success it exits, and this process must serve.
-    pub fn relieve(self) -> Result<(), Error> {
+    pub fn commit(self) -> Result<(), Error> {
         message::send(&self.socket, &Step::Loaded)?;
         Ok(Step::Go.expect(&self.socket)?)
     }

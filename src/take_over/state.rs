@@ -185,12 +185,12 @@ pub struct WorkerSnapshot {
     pub frames: Vec<ByteBuf>,
     /// From version 2 on.
     #[serde(default)]
-    pub learnt: Option<Learnt>,
+    pub policy_state: Option<PolicyState>,
 }
 
 /// What the receive policy has learnt about the guest.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Learnt {
+pub struct PolicyState {
     pub policy: Policy,
     /// The time since the policy's last decision.
     pub elapsed: Duration,

@@ -10,9 +10,12 @@ use std::sync::Arc;
 use libc::sock_filter;
 use netlink_packet_route::tc::TcHandle;
 
+use super::error::Error;
+use super::filter::{self, EarlyDrop};
+use super::ioctl;
 use super::monitor::{LinkState, Monitor};
 use super::open::{self, Backpressure, Opened, Source};
-use super::{EarlyDrop, Error, Queueing, filter, ioctl};
+use super::queueing::Queueing;
 use crate::admin::Files;
 use crate::netlink::{Kind, Link, Netlink, Qdisc};
 use crate::packet::{HEADER_LEN, Offloads};

@@ -9,7 +9,7 @@ use std::os::fd::RawFd;
 use std::os::unix::fs::OpenOptionsExt;
 use std::time::{Duration, Instant};
 
-use super::Error;
+use super::error::Error;
 use super::holders::Holders;
 use super::ioctl::{self, Flags};
 use crate::netlink::{Kind, Link, Netlink};

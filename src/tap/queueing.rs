@@ -3,7 +3,7 @@
 
 use netlink_packet_route::tc::TcHandle;
 
-use super::Error;
+use super::error::Error;
 use super::ioctl::{self, Flags};
 use super::open::clone_device;
 use crate::netlink::{Link, Netlink, Qdisc};

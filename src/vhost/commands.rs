@@ -24,10 +24,10 @@ impl Default for DriverSettings {
 }
 
 impl DriverSettings {
-    /// The driver_settings after `command`, or `None` if a driver with `features` may not give it.
+    /// The settings after `command`, or `None` if a driver with `features` may not give it.
     pub fn after(self, command: &[u8], features: Features, max_pairs: usize) -> Option<Self> {
         let ([class, number], data) = command.split_first_chunk()?;
-        let (needed, driver_settings) = match ((*class).into(), (*number).into()) {
+        let (needed, settings) = match ((*class).into(), (*number).into()) {
             (VIRTIO_NET_CTRL_MQ, VIRTIO_NET_CTRL_MQ_VQ_PAIRS_SET) => {
                 let pairs = u16::from_le_bytes(data.try_into().ok()?).into();
                 (Features::MQ, (1..=max_pairs).contains(&pairs).then_some(Self { pairs, ..self })?)
@@ -43,6 +43,6 @@ impl DriverSettings {
             }
             _ => return None,
         };
-        features.contains(needed).then_some(driver_settings)
+        features.contains(needed).then_some(settings)
     }
 }

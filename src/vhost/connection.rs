@@ -79,7 +79,7 @@ pub struct Connection {
     settling_until: Option<Instant>,
     /// When to look at the rings as the front end has left them, unless it changes them before.
     review_at: Option<Instant>,
-    /// The control ring on which the driver has made its driver_settings.
+    /// The control ring on which the driver has made its settings.
     control_ring: Option<RingId>,
 }
 
@@ -175,8 +175,8 @@ impl Connection {
         let bytes = command.iter().flatten().next().map(|command| &command.bytes);
         let after =
             bytes.and_then(|bytes| before.after(bytes, session.accepted(), session.pairs()));
-        let driver_settings = after.or(Some(before));
-        if std::mem::replace(&mut session.driver_settings, driver_settings) != driver_settings {
+        let settings = after.or(Some(before));
+        if std::mem::replace(&mut session.driver_settings, settings) != settings {
             device.pause(Scope::AllPairs)?;
             device.apply_session(&session)?;
         }

@@ -43,7 +43,7 @@ pub struct Device {
     /// No RX ring of this front end has run yet, so a stall is to be expected.
     booting: bool,
     health: Vec<HealthLog>,
-    /// They hold from each worker's next plan on.
+    /// They hold from each worker's next resume on.
     pub limits: Limits,
     pub stats: ControlStats,
     pub warnings: LogLimiter,
@@ -52,7 +52,7 @@ pub struct Device {
 }
 
 impl Device {
-    /// The workers stay paused until it is told what to follow.
+    /// The workers stay paused until `disconnect` or `apply_session`.
     pub fn new(
         tap: Tap,
         card: Card,
@@ -133,7 +133,7 @@ impl Device {
         self.workers.iter_mut().try_for_each(|worker| Ok(worker.resume(PairConfig::default())?))
     }
 
-    /// Brings the TAP in line with the workers, after one has had news.
+    /// Brings the TAP in line with the workers, after one has changed its status.
     pub fn apply_worker_status(&mut self) -> Result<(), Fatal> {
         self.workers.iter_mut().try_for_each(Worker::check)?;
         let statuses = Vec::from_iter(self.workers.iter().map(Worker::status));

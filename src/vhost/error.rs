@@ -68,7 +68,7 @@ impl From<io::Error> for Fatal {
 }
 
 impl From<ProtocolError> for vhost::vhost_user::Error {
-    fn from(violation: ProtocolError) -> Self {
-        Self::ReqHandlerError(io::Error::other(violation))
+    fn from(error: ProtocolError) -> Self {
+        Self::ReqHandlerError(io::Error::other(error))
     }
 }

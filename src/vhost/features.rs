@@ -1,4 +1,4 @@
-//! The features that are offered (virtio 1.2, 5.1.3 and 6; vhost-user, "Protocol features"), and
+//! The features that are offered (virtio 1.2, 5.1.3 and 6, and 1.3 for guest USO; vhost-user, "Protocol features"), and
 //! what accepting them means.
 
 use vhost::vhost_user::{VhostUserProtocolFeatures as Protocol, VhostUserVirtioFeatures};

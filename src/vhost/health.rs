@@ -54,10 +54,10 @@ impl HealthLog {
                 "the guest is too slow on pair {pair} to hold senders back for it; dropping what \
                  it cannot take"
             )),
-            (Health::Slow, Health::Well) => warnings.warn(format_args!(
+            (Health::Slow, Health::Normal) => warnings.warn(format_args!(
                 "the guest keeps up on pair {pair} again; holding senders back for it as before"
             )),
-            (_, Health::Well) => {}
+            (_, Health::Normal) => {}
         }
     }
 }

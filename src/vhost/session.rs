@@ -79,7 +79,7 @@ impl Session {
         if numbering == Features::CTRL_VQ { 1 } else { self.pairs() }
     }
 
-    /// The driver's driver_settings, if it has a control ring here.
+    /// The driver's settings, if it has a control ring here.
     fn valid_driver_settings(&self) -> Option<DriverSettings> {
         self.driver_settings.filter(|_| self.accepted().contains(Features::CTRL_VQ))
     }
@@ -107,9 +107,7 @@ impl Session {
     }
 
     pub fn queue_use(&self, pair: usize) -> QueueUse {
-        let chosen = self
-            .valid_driver_settings()
-            .map_or(usize::MAX, |driver_settings| driver_settings.pairs);
+        let chosen = self.valid_driver_settings().map_or(usize::MAX, |settings| settings.pairs);
         match self.rings[2 * pair].state() {
             _ if pair >= chosen.min(self.driver_pairs()) => QueueUse::Detach,
             State::Running => QueueUse::Attach,

@@ -12,12 +12,12 @@ use std::time::{Duration, Instant};
 use nix::errno::Errno;
 use vhost_user_backend::{VringState, VringT};
 
-use super::Settings;
-use super::budget::Turn;
 use super::pair_config::{PairConfig, RingConfig};
 use super::poller::{Poller, Ready};
 use super::rx::{Guest, Rx};
+use super::settings::Settings;
 use super::shared::Shared;
+use super::turn::Turn;
 use super::tx::Tx;
 use crate::logging::LogLimiter;
 use crate::offload::{Merger, Span};
@@ -29,7 +29,7 @@ use crate::tap_io::QueueIo;
 /// QEMU 11 kicks a ring itself when it starts that, so a kick this soon need not be the guest's.
 const FRONT_END_KICKS: Duration = Duration::from_millis(50);
 
-/// What a worker keeps from one plan to the next.
+/// What a worker keeps across its pauses.
 pub struct EventLoop<'s> {
     pair: usize,
     settings: &'s Settings,
@@ -50,7 +50,7 @@ impl<'s> EventLoop<'s> {
         warnings: &'s LogLimiter,
     ) -> io::Result<Self> {
         let tap = QueueIo::new(queue, settings.engine)?;
-        let poller = Poller::new(tap.as_raw_fd(), shared.doorbell.as_raw_fd())?;
+        let poller = Poller::new(tap.as_raw_fd(), shared.pause_event.as_raw_fd())?;
         Ok(Self {
             pair,
             settings,
@@ -74,17 +74,21 @@ impl<'s> EventLoop<'s> {
     }
 
     pub fn take_snapshot(&mut self) -> WorkerSnapshot {
-        let (frames, learnt) = self.rx.take_snapshot();
+        let (frames, policy_state) = self.rx.take_snapshot();
         let frames = frames.into_iter().map(Into::into).collect();
-        WorkerSnapshot { frames, stats: self.shared.stats.clone(), learnt: Some(learnt) }
+        WorkerSnapshot {
+            frames,
+            stats: self.shared.stats.clone(),
+            policy_state: Some(policy_state),
+        }
     }
 
     pub fn restore_snapshot(&mut self, snapshot: WorkerSnapshot) {
         self.shared.stats.assign(&snapshot.stats);
-        self.rx.restore_snapshot(snapshot.frames.iter(), snapshot.learnt);
+        self.rx.restore_snapshot(snapshot.frames.iter(), snapshot.policy_state);
     }
 
-    /// Serves `config` until the doorbell rings. The rings' locks are held throughout.
+    /// Serves `config` until it is told to pause. The rings' locks are held throughout.
     pub fn run(&mut self, config: &PairConfig) -> io::Result<()> {
         let [mut rx_state, mut tx_state] =
             [&config.rx, &config.tx].map(|ring| ring.as_ref().map(|ring| ring.vring.get_mut()));
@@ -183,8 +187,8 @@ impl<'s> EventLoop<'s> {
             }
 
             let ready = self.poller.wait(sleep)?;
-            self.note(ready, guest.as_deref_mut(), tx.as_mut())?;
-            if ready.contains(Ready::DOORBELL) {
+            self.handle_events(ready, guest.as_deref_mut(), tx.as_mut())?;
+            if ready.contains(Ready::PAUSE) {
                 return Ok(());
             }
         }
@@ -196,7 +200,7 @@ impl<'s> EventLoop<'s> {
         }
     }
 
-    fn note(
+    fn handle_events(
         &mut self,
         ready: Ready,
         guest: Option<&mut Guest<'_>>,

@@ -111,10 +111,10 @@ impl Worker {
         if self.shared.has_ended() { Err(self.exit_cause()) } else { Ok(()) }
     }
 
-    /// Returns once the worker has finished its batch and let go of its plan.
+    /// Returns once the worker has finished its batch and let go of its rings.
     pub fn pause(&mut self) -> Result<(), Error> {
         if self.running {
-            self.shared.ring_doorbell();
+            self.shared.request_pause();
             self.await_answer()?;
             self.running = false;
         }
@@ -143,7 +143,7 @@ impl Worker {
         self.await_answer()
     }
 
-    /// Takes the waiting frames away, and pauses. They must be loaded again, here or elsewhere.
+    /// Takes the waiting frames away, and pauses. They must be restored, here or elsewhere.
     pub fn take_snapshot(&mut self) -> Result<WorkerSnapshot, Error> {
         let (sender, snapshot) = mpsc::channel();
         self.send(Command::TakeSnapshot(sender))?;

@@ -6,7 +6,6 @@
 //! Invariant: the control thread changes what a worker uses in one way only: it pauses the worker,
 //! makes the change, and resumes it with a new configuration.
 
-mod budget;
 mod event_loop;
 #[cfg(any(test, fuzzing))]
 pub mod fuzz;
@@ -16,6 +15,7 @@ mod poller;
 mod rx;
 mod settings;
 mod shared;
+mod turn;
 mod tx;
 
 pub use handle::{Error, Worker, check_cpus};

@@ -1,4 +1,4 @@
-//! What a worker sleeps on: an epoll set with its kicks, its TAP queue, a timer, and the doorbell
+//! What a worker sleeps on: an epoll set with its kicks, its TAP queue, a timer, and the eventfd
 //! with which the control thread pauses it.
 
 use std::io;
@@ -13,7 +13,7 @@ bitflags::bitflags! {
     /// What has happened.
     #[derive(Clone, Copy, Debug, PartialEq, Eq)]
     pub struct Ready: u64 {
-        const DOORBELL = 1 << 0;
+        const PAUSE = 1 << 0;
         const RX_KICK = 1 << 1;
         const TX_KICK = 1 << 2;
         const TIMER = 1 << 3;
@@ -42,7 +42,7 @@ pub struct Poller {
 }
 
 impl Poller {
-    pub fn new(tap: RawFd, doorbell: RawFd) -> io::Result<Self> {
+    pub fn new(tap: RawFd, pause_event: RawFd) -> io::Result<Self> {
         let timer = TimerFd::new()?;
         let poller = Self {
             epoll: epoll::create(true)?,
@@ -53,7 +53,7 @@ impl Poller {
             armed: None,
         };
         epoll::ctl(poller.epoll, EPOLL_CTL_ADD, tap, Event::new(poller.tap_interest, TAP.bits()))?;
-        poller.add(doorbell, Ready::DOORBELL)?;
+        poller.add(pause_event, Ready::PAUSE)?;
         poller.add(poller.timer.as_raw_fd(), Ready::TIMER)?;
         Ok(poller)
     }

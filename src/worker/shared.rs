@@ -43,8 +43,8 @@ impl Status {
 
 pub struct Shared {
     pub stats: PairStats,
-    /// Tells the worker to let go of its plan.
-    pub doorbell: EventFd,
+    /// Tells the worker to pause.
+    pub pause_event: EventFd,
     /// Tells the control thread to look at the rest.
     status_event: Arc<EventFd>,
     /// Locked only when it changes.
@@ -56,15 +56,15 @@ impl Shared {
     pub fn new(status_event: Arc<EventFd>) -> io::Result<Self> {
         Ok(Self {
             stats: PairStats::default(),
-            doorbell: EventFd::from_flags(EfdFlags::EFD_CLOEXEC)?,
+            pause_event: EventFd::from_flags(EfdFlags::EFD_CLOEXEC)?,
             status_event,
             status: Mutex::default(),
             ended: AtomicBool::new(false),
         })
     }
 
-    pub fn ring_doorbell(&self) {
-        signal(&self.doorbell);
+    pub fn request_pause(&self) {
+        signal(&self.pause_event);
     }
 
     pub fn set_status(&self, status: Status) {

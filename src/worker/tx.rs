@@ -13,8 +13,8 @@ use nix::errno::Errno;
 use probe::probe;
 use vm_memory::VolatileSlice;
 
-use super::budget::{Turn, Work};
 use super::pair_config::PairConfig;
+use super::turn::{Turn, Work};
 use crate::logging::LogLimiter;
 use crate::offload::{Frames, Merger, Role};
 use crate::packet::{HEADER_LEN, MAX_FRAME, MIN_FRAME};
@@ -97,8 +97,8 @@ impl<'a> Tx<'a> {
 
     pub fn poll(&mut self, tap: &mut QueueIo) -> io::Result<Turn> {
         let mut total = Work::default();
-        while !self.blocked && !total.exhausts_budget() {
-            self.ring.take(self.max_batch - self.ring.chains().len());
+        while !self.blocked && !total.ends_turn() {
+            self.ring.pop(self.max_batch - self.ring.chains().len());
             if self.ring.chains().is_empty() {
                 break;
             }
@@ -120,7 +120,7 @@ impl<'a> Tx<'a> {
         Ok(total.into())
     }
 
-    /// The oldest chains, as far as the budget and `quota` allow.
+    /// The oldest chains, as far as the turn and `quota` allow.
     fn choose_batch(&mut self, quota: Quota) {
         let (mut first_slice, mut planned) = (0, Work::default());
         self.batch.clear();
@@ -128,9 +128,7 @@ impl<'a> Tx<'a> {
             self.batch.push(Outgoing { chain, first_slice, refusal: self.refusal(&chain) });
             first_slice += chain.slices;
             planned.add_frame(chain.len);
-            if planned.exhausts_budget()
-                || planned.frames >= quota.frames
-                || planned.bytes >= quota.bytes
+            if planned.ends_turn() || planned.frames >= quota.frames || planned.bytes >= quota.bytes
             {
                 break;
             }
@@ -227,12 +225,12 @@ impl<'a> Tx<'a> {
         self.blocked = false;
     }
 
-    /// Before sleeping, asks the guest for a kick and takes the second look. Returns true if there
+    /// Before sleeping, asks the guest for a kick and checks the ring again. Returns true if there
     /// is no need to wait.
     pub fn request_kick(&mut self) -> bool {
         !self.blocked
             && self.deadline.is_none()
-            && self.ring.request_kick(self.ring.taken_index(), 1)
+            && self.ring.request_kick(self.ring.next_avail(), 1)
     }
 }
 

@@ -42,6 +42,7 @@ once!(
     limits_pass_on_unless_they_are_given,
     a_successor_that_does_not_fit_is_refused,
     detach_returns_when_the_successor_serves,
+    the_successor_commits_in_its_third_message,
     an_interrupted_successor_leaves_the_old_backend_running,
 );
 register!(
@@ -208,8 +209,8 @@ fn large_frames_pass_on_to_a_successor_that_does_not_coalesce(host: &Host) {
     }
 }
 
-/// Passes on one parcel, with its descriptors.
-fn relay(mut from: &UnixStream, mut to: &UnixStream) {
+/// Passes on one message, with its descriptors.
+fn relay(mut from: &UnixStream, mut to: &UnixStream) -> Vec<u8> {
     let mut header = [[0; 4]; 2];
     from.read_exact(header.as_flattened_mut()).unwrap();
     let [len, descriptors] = header.map(u32::from_le_bytes);
@@ -237,9 +238,11 @@ fn relay(mut from: &UnixStream, mut to: &UnixStream) {
         outgoing.push(SendAncillaryMessage::ScmRights(&borrowed));
         sendmsg(to, &[IoSlice::new(&bytes[..len])], &mut outgoing, SendFlags::empty()).unwrap();
     }
+    value
 }
 
-/// Starts a successor whose talk goes through the test. Returns the sockets to it and to the old one.
+/// Starts a successor whose talk goes through the test. Returns the sockets to it and to the old
+/// one.
 fn relayed_successor(host: &Host, listener: &UnixListener) -> (Process, [UnixStream; 2]) {
     let mut command = Backend::command();
     command
@@ -250,9 +253,27 @@ fn relayed_successor(host: &Host, listener: &UnixListener) -> (Process, [UnixStr
     (successor, [new, UnixStream::connect(host.path("tap0.sock.admin")).unwrap()])
 }
 
-fn relay_steps(new: &UnixStream, old: &UnixStream, steps: usize) {
-    for (from, to) in [(new, old), (old, new)].into_iter().cycle().take(steps) {
-        relay(from, to);
+/// Returns the values of the messages, in CBOR.
+fn relay_steps(new: &UnixStream, old: &UnixStream, steps: usize) -> Vec<u8> {
+    let turns = [(new, old), (old, new)].into_iter().cycle().take(steps);
+    turns.flat_map(|(from, to)| relay(from, to)).collect()
+}
+
+/// `VHOST_USER_TAP_SAMPLE` names a file for the messages, as `tests/samples` has them.
+fn the_successor_commits_in_its_third_message(host: &Host) {
+    let options = "--queue-pairs 2 --rate-to-guest 1gbit";
+    let (mut backend, wire, _guest) = plug(host, options, without_buffers());
+    wire.send_flow(1, 0..3, 60);
+    backend.wait_until("frames wait", |stats| stats.sum("rx/held") == 3);
+    let listener = UnixListener::bind(host.path("relay.admin")).unwrap();
+    let (successor, [new, old]) = relayed_successor(host, &listener);
+    let messages = relay_steps(&new, &old, 5);
+    assert_eq!(backend.wait().code(), Some(0));
+    relay(&old, &new);
+    successor.expect_log("info: ready");
+    if let Some(path) = std::env::var_os("VHOST_USER_TAP_SAMPLE") {
+        const ARRAY_OF_FIVE: u8 = 0x85;
+        std::fs::write(path, [&[ARRAY_OF_FIVE], &messages[..]].concat()).unwrap();
     }
 }
 
@@ -267,7 +288,7 @@ fn an_interrupted_successor_leaves_the_old_backend_running(host: &Host) {
     guest.exchange(&wire, 60);
 }
 
-/// A relay between the two passes on so many parcels. Then the successor is killed, or hangs.
+/// A relay between the two passes on so many messages. Then the successor is killed, or hangs.
 fn the_old_backend_carries_on_whatever_step_fails(host: &Host) {
     let (backend, wire, mut guest) =
         plug(host, "--queue-pairs 2", Driver { refill_at: 1, rx_buffers: 8, ..Driver::default() });

@@ -15,7 +15,7 @@ pub fn trace(timelines: &[(String, Timeline)]) -> Value {
         for (name, series) in [
             ("qdisc's backlog", &timeline.backlog),
             ("TAP's ring", &timeline.ring),
-            ("gate's limit", &timeline.limit),
+            ("in-flight limit", &timeline.limit),
         ] {
             let counter = |(time, frames): &(f64, i64)| json!({ "ph": "C", "pid": pid, "name": name, "ts": time * 1e6, "args": { "frames": frames } });
             events.extend(series.iter().map(counter));
@@ -29,7 +29,7 @@ pub fn trace(timelines: &[(String, Timeline)]) -> Value {
         };
         for (name, spans) in [
             ("queue stopped, until woken by", &timeline.stops),
-            ("gate", &timeline.delivery),
+            ("delivery", &timeline.delivery),
             ("intake", &timeline.intake_stops),
         ] {
             track(name, &mut spans.iter().map(|span| (span.start, span.end, span.label.clone())));

@@ -150,11 +150,11 @@ impl Panel<'_, '_> {
         } else {
             self.marks("batches", timeline.batches.iter().copied(), BLUE)?;
             self.spans(
-                "gate closed",
+                "delivery stopped",
                 "",
                 timeline.delivery.iter().filter(|span| span.label != "open"),
             )?;
-            self.level("gate's limit", &timeline.limit)?;
+            self.level("in-flight limit", &timeline.limit)?;
             self.marks("guest's refills", timeline.refills.iter().copied(), BLUE)?;
         }
         for step in 0..=5 {

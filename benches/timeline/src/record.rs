@@ -4,6 +4,9 @@ use std::fs;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
+use rig::Backend;
+use serde_json::Value;
+
 use crate::perf::{self, Probe};
 use crate::{Result, Timeline};
 
@@ -17,7 +20,7 @@ pub struct Subject<'a> {
 
 const PROBES: [(&str, &str); 5] = [
     ("rx_batch", "the batches"),
-    ("gate", "the gate's state and limit"),
+    ("gate", "the state of delivery and the in-flight limit"),
     ("stop", "the stops of intake"),
     ("wake", "the wakes of intake"),
     ("refill", "the guest's refills"),
@@ -45,21 +48,10 @@ impl Subject<'_> {
     }
 
     /// The program of the backend that has the TAP open, if one has.
-    fn backend(self) -> Option<PathBuf> {
-        let has = |directory: PathBuf, file: &str, line: &str| {
-            let entries = fs::read_dir(directory).into_iter().flatten().flatten();
-            let paths = entries
-                .map(|entry| if file.is_empty() { entry.path() } else { entry.path().join(file) });
-            paths.flat_map(fs::read_to_string).any(|text| text.lines().any(|other| other == line))
-        };
-        let namespace = |process: &Path| fs::read_link(process.join("ns/net")).ok();
-        let process =
-            fs::read_dir("/proc").ok()?.flatten().map(|entry| entry.path()).find(|process| {
-                namespace(process) == namespace("/proc/thread-self".as_ref())
-                    && has(process.join("task"), "comm", "vut-pair-0")
-                    && has(process.join("fdinfo"), "", &format!("iff:\t{}", self.tap))
-            })?;
-        fs::read_link(process.join("exe")).ok()
+    fn backend(self) -> Result<Option<PathBuf>> {
+        let report = Backend::command().args(["check", "--json", "--tap", self.tap]).output()?;
+        let pid = serde_json::from_slice::<Value>(&report.stdout)?["backend_pid"].as_u64();
+        Ok(pid.map(|pid| fs::read_link(format!("/proc/{pid}/exe"))).transpose()?)
     }
 }
 
@@ -82,9 +74,11 @@ pub fn record(
         }
     }
     let mut probes = Vec::new();
-    match subject.backend() {
-        None => missing
-            .push("the batches, the gate and the refills, which only this backend shows".into()),
+    match subject.backend()? {
+        None => missing.push(
+            "the batches, the stops of delivery and the refills, which only this backend shows"
+                .into(),
+        ),
         Some(program) => {
             for (name, purpose) in PROBES {
                 match Probe::add(&program, name) {

@@ -11,7 +11,7 @@ use itertools::Itertools;
 use crate::frames::{self, Frame};
 use crate::perf::Event;
 
-/// The gate's states, by the numbers in its probe.
+/// The states of delivery, by their numbers in the probe `gate`.
 pub const STATES: [&str; 7] =
     ["open", "at the limit", "out of buffers", "at the rate", "no ring", "slow", "stalled"];
 
@@ -30,7 +30,7 @@ pub struct Span {
 #[allow(missing_docs)]
 pub struct Timeline {
     pub duration: f64,
-    /// The frames in the qdisc and in the TAP's ring, and the gate's limit, at each change.
+    /// The frames in the qdisc and in the TAP's ring, and the in-flight limit, at each change.
     pub backlog: Series,
     pub ring: Series,
     pub limit: Series,
@@ -49,7 +49,8 @@ pub struct Timeline {
     pub missing: Vec<String>,
 }
 
-/// How many of the stays overlap. One that lacks a start or an end lies partly outside the recording.
+/// How many of the stays overlap. One that lacks a start or an end lies partly outside the
+/// recording.
 fn level(stays: impl Iterator<Item = (Option<f64>, Option<f64>)>, start: f64) -> Series {
     let steps = stays
         .flat_map(|(from, to)| [Some((from.unwrap_or(start), 1)), to.map(|to| (to, -1))])

@@ -82,7 +82,7 @@ impl Simulation {
         let need = self.driver.buffers_per_frame;
         let wait = loop {
             let caught_up = self.driver.interrupts && self.in_ring == 0;
-            let progress = self.in_flight.look(self.avail_index, caught_up);
+            let progress = self.in_flight.observe(self.avail_index, caught_up);
             let seen = after(std::mem::take(&mut self.elapsed), progress);
             let decision = self.policy.decide(Observation { tap_readable: true, ..seen });
             let Some(budget) = decision.budget else { break decision.wait };
@@ -97,7 +97,13 @@ impl Simulation {
             let (waiting, shortage) =
                 (self.waiting, (delivered < offered).then_some(Shortage::NoBuffer));
             let read = budget.reads;
-            self.policy.complete(Batch { read, delivered, shortage, waiting, ..Batch::default() });
+            self.policy.complete(BatchOutcome {
+                read,
+                delivered,
+                shortage,
+                waiting,
+                ..BatchOutcome::default()
+            });
         };
         self.kick_in = self.in_flight.kick_point(wait.kick.unwrap()).1;
         (self.timeout, self.kicked) = (wait.timeout, false);
@@ -110,7 +116,7 @@ impl Simulation {
 
     /// Returns the frames that the driver took.
     fn run(&mut self, ticks: u32) -> u32 {
-        let mut taken = 0;
+        let mut consumed = 0;
         for tick in 0..ticks {
             self.elapsed += TICK;
             if self.kicked || self.timeout.is_some_and(|timeout| self.elapsed >= timeout) {
@@ -119,7 +125,7 @@ impl Simulation {
             if tick % self.driver.ticks_per_frame == 0 && self.in_ring > 0 {
                 self.in_ring -= 1;
                 self.free += self.driver.buffers_per_frame;
-                taken += 1;
+                consumed += 1;
             }
             if self.free >= self.driver.refill_at {
                 self.avail_index = self.avail_index.wrapping_add(self.free);
@@ -132,7 +138,7 @@ impl Simulation {
                 self.kicked |= self.kick_in == 0;
             }
         }
-        taken
+        consumed
     }
 }
 
@@ -157,12 +163,12 @@ fn grows_for_a_starved_guest_and_shrinks_again() {
 #[test]
 fn a_fixed_limit_holds_below_the_refill_threshold() {
     let mut simulation = Simulation::new(fixed(8), LINUX);
-    let mut taken = 0;
+    let mut consumed = 0;
     for _ in 0..10_000 {
-        taken += simulation.run(1);
+        consumed += simulation.run(1);
         assert!(simulation.in_ring <= 8);
     }
-    assert!(taken > 5000, "{taken}");
+    assert!(consumed > 5000, "{consumed}");
 }
 
 #[test]

@@ -22,23 +22,23 @@ const GSO: Frame = Frame { segments: 2, ..SMALL };
 
 /// What may happen once in a history, at any step.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-enum Upset {
+enum Event {
     /// The worker's timer fires although someone else could move.
     EarlyTimer,
     Busy(Duration),
     Pause(Duration),
 }
 
-/// Explores every order of the steps, in which the last frame and each upset come at any step.
+/// Explores every order of the steps, in which the last frame and each event come at any step.
 /// Returns how many states there are. Without `timers`, the worker's timer never fires.
-fn explore(setting: Setting, frames: &[Frame], upsets: &[Upset], timers: bool) -> usize {
+fn explore(setting: Setting, frames: &[Frame], events: &[Event], timers: bool) -> usize {
     let (mut seen, mut policies) = (HashSet::new(), HashSet::new());
     let hasher = BuildHasherDefault::<DefaultHasher>::default();
     let (mut start, (early, late)) = (World::new(setting), frames.split_at(frames.len() - 1));
     early.iter().for_each(|frame| start.send(*frame));
-    let mut open = vec![(start, late, upsets)];
-    while let Some((world, frames, upsets)) = open.pop() {
-        if !seen.insert(hasher.hash_one((&world, frames.len(), upsets.len()))) {
+    let mut open = vec![(start, late, events)];
+    while let Some((world, frames, events)) = open.pop() {
+        if !seen.insert(hasher.hash_one((&world, frames.len(), events.len()))) {
             continue;
         }
         assert!(seen.len() < 1_000_000, "the worker wakes for ever: {setting:?} {world:#?}");
@@ -54,22 +54,22 @@ fn explore(setting: Setting, frames: &[Frame], upsets: &[Upset], timers: bool) -
         if let Some((frame, rest)) = frames.split_first() {
             let mut next = world.clone();
             next.send(*frame);
-            open.push((next, rest, upsets));
+            open.push((next, rest, events));
         }
         let steps = [World::step_driver, World::step_worker];
         let moves = steps.into_iter().filter_map(|step| after(&|world| step(world, setting)));
-        open.extend(moves.map(|next| (next, frames, upsets)));
+        open.extend(moves.map(|next| (next, frames, events)));
         if open.len() == before {
             match after(&timer).filter(|_| timers) {
-                Some(next) => open.push((next, frames, upsets)),
+                Some(next) => open.push((next, frames, events)),
                 None => world.check_rest(setting),
             }
-        } else if let Some((upset, rest)) = upsets.split_first().filter(|_| world.can_pause()) {
+        } else if let Some((event, rest)) = events.split_first().filter(|_| world.can_pause()) {
             let next = after(&|world| {
-                match *upset {
-                    Upset::EarlyTimer => return timer(world),
-                    Upset::Busy(time) => world.pass(time, setting),
-                    Upset::Pause(time) => world.restart_ring(time, setting),
+                match *event {
+                    Event::EarlyTimer => return timer(world),
+                    Event::Busy(time) => world.pass(time, setting),
+                    Event::Pause(time) => world.restart_ring(time, setting),
                 }
                 true
             });
@@ -101,7 +101,7 @@ fn all_limits() -> Vec<Setting> {
 fn every_order_of_a_sender_a_driver_and_the_worker() {
     let cases = iproduct!(all_limits(), [&[SMALL; 4][..], &[DOUBLE; 3]]);
     let explore =
-        |(setting, frames): (_, &[_])| explore(setting, frames, &[Upset::EarlyTimer], true);
+        |(setting, frames): (_, &[_])| explore(setting, frames, &[Event::EarlyTimer], true);
     let states: usize = cases.map(explore).sum();
     assert!(states > 100_000, "only {states} states");
 }
@@ -115,7 +115,7 @@ fn a_driver_that_refills_at_once_needs_no_timer() {
 }
 
 /// Without a stall timeout, with one, and with a rate of one frame in two of them.
-fn explore_upsets(upsets: &[Upset]) {
+fn explore_events(events: &[Event]) {
     let traffic =
         [(&[TRIPLE, TRIPLE, SMALL][..], 0, LimitMode::Auto), (&[GSO, DOUBLE], 100_000, fixed(1))];
     let times = [(None, None), (Some(2 * SECOND), None), (Some(2 * SECOND), Some(4 * SECOND))];
@@ -124,7 +124,7 @@ fn explore_upsets(upsets: &[Upset]) {
         cases.map(|(setting, (frames, buffer_len, limit), (stall_timeout, frame_time))| {
             let rules =
                 Rules { limit, stall_timeout, queue_at_rate: setting.event_idx, ..setting.rules };
-            explore(Setting { rules, buffer_len, frame_time, ..setting }, frames, upsets, true)
+            explore(Setting { rules, buffer_len, frame_time, ..setting }, frames, events, true)
         });
     let states: usize = states.sum();
     assert!(states > 100_000, "only {states} states");
@@ -132,17 +132,17 @@ fn explore_upsets(upsets: &[Upset]) {
 
 #[test]
 fn every_order_with_a_guest_that_stalls() {
-    explore_upsets(&[Upset::Busy(3 * SECOND)]);
+    explore_events(&[Event::Busy(3 * SECOND)]);
 }
 
 #[test]
 fn every_order_with_a_pause() {
-    explore_upsets(&[Upset::Pause(SECOND)]);
+    explore_events(&[Event::Pause(SECOND)]);
 }
 
 #[test]
 fn every_order_with_a_restart_and_a_busy_guest() {
-    explore_upsets(&[Upset::Pause(Duration::ZERO), Upset::Busy(SECOND)]);
+    explore_events(&[Event::Pause(Duration::ZERO), Event::Busy(SECOND)]);
 }
 
 fn pick<T: Copy>(dice: &mut Rng, choices: &[T]) -> T {

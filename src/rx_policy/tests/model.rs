@@ -36,9 +36,9 @@ pub struct Frame {
 enum Worker {
     Decide { tap_readable: bool },
     Read(Budget),
-    Deliver(Budget, Box<Batch>),
+    Deliver(Budget, Box<BatchOutcome>),
     RequestKick(Wait),
-    SecondLook(Wait),
+    Recheck(Wait),
     Asleep(Wait),
 }
 
@@ -147,9 +147,9 @@ impl World {
                 let request = self.in_flight.as_ref().zip(wait.kick);
                 let point = request.map(|(in_flight, kick)| in_flight.kick_point(kick));
                 self.driver.kick_event = point.map(|(seen, count)| seen + count - 1);
-                Worker::SecondLook(wait)
+                Worker::Recheck(wait)
             }
-            Worker::SecondLook(wait) => match self.driver.kick_event {
+            Worker::Recheck(wait) => match self.driver.kick_event {
                 Some(event) if self.driver.posted > event => DECIDE,
                 _ => Worker::Asleep(wait),
             },
@@ -166,7 +166,7 @@ impl World {
 
     fn decide(&mut self, tap_readable: bool, setting: Setting) -> Worker {
         let caught_up = setting.event_idx && self.driver.step(setting).is_none();
-        let look = |in_flight: &mut InFlight| in_flight.look(self.driver.posted, caught_up);
+        let look = |in_flight: &mut InFlight| in_flight.observe(self.driver.posted, caught_up);
         let rate = |_| Rate { unit: Unit::Bits, per_second: 1.try_into().unwrap(), burst: MS };
         let progress = self.in_flight.as_mut().map(look).unwrap_or_default();
         if progress.refilled {
@@ -185,7 +185,7 @@ impl World {
         });
         let reached = |time| setting.rules.stall_timeout.is_some_and(|timeout| time >= timeout);
         let deserved = match decision.gauges.health {
-            Health::Well => true,
+            Health::Normal => true,
             Health::Slow => reached(self.truth.guests),
             Health::Stalled => reached(self.truth.guests) || reached(self.truth.paused),
         };
@@ -196,11 +196,12 @@ impl World {
         decision.budget.map_or(Worker::RequestKick(decision.wait), Worker::Read)
     }
 
-    fn read(&mut self, budget: Budget, setting: Setting) -> Batch {
+    fn read(&mut self, budget: Budget, setting: Setting) -> BatchOutcome {
         let holds = budget.surplus == Surplus::Hold;
         assert!(!holds || budget.reads == 0 || self.waiting.len() < setting.rules.batch);
         let read = budget.reads.min(self.tap.len());
-        let mut batch = Batch { read, drained: read < budget.reads, ..Batch::default() };
+        let mut batch =
+            BatchOutcome { read, tap_empty: read < budget.reads, ..BatchOutcome::default() };
         for Frame { segments, buffers } in self.tap.drain(..read) {
             batch.read_bytes += segments * usize::from(buffers) * setting.buffer_len;
             batch.added += segments - 1;
@@ -210,7 +211,12 @@ impl World {
     }
 
     /// What `Waiting::deliver` does, with a fair queue that keeps the order and drops nothing.
-    fn deliver(&mut self, budget: Budget, mut batch: Batch, setting: Setting) -> Batch {
+    fn deliver(
+        &mut self,
+        budget: Budget,
+        mut batch: BatchOutcome,
+        setting: Setting,
+    ) -> BatchOutcome {
         let discards = matches!(budget.surplus, Surplus::Discard(_));
         for _ in 0..budget.frames.min(self.waiting.len()) {
             let (buffers, room) = (self.waiting[0], self.driver.room());

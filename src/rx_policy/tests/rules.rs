@@ -5,7 +5,7 @@ use crate::rate_limit::{Rate, Unit};
 
 const NOW: Duration = Duration::ZERO;
 const QUIET: Progress =
-    Progress { taken: 0, refilled: false, caught_up: false, replenished: false };
+    Progress { consumed: 0, refilled: false, caught_up: false, replenished: false };
 const REFILL: Progress = Progress { refilled: true, ..QUIET };
 
 /// A policy with a ring, and a TAP that has frames.
@@ -14,7 +14,7 @@ fn flooded(rules: Rules) -> Policy {
     policy.set_ring(RingState::Running { size: 256, event_idx: true });
     policy.decide(Observation { tap_readable: true, ..after(NOW, QUIET) });
     // Its batches have grown to their full size.
-    (0..8).for_each(|_| policy.complete(Batch { read: 1, ..Batch::default() }));
+    (0..8).for_each(|_| policy.complete(BatchOutcome { read: 1, ..BatchOutcome::default() }));
     policy
 }
 
@@ -23,8 +23,13 @@ fn timed(timeout: Duration) -> Rules {
 }
 
 /// A batch after which `waiting` frames lack buffers.
-fn starved(delivered: usize, waiting: usize) -> Batch {
-    Batch { delivered, waiting, shortage: Some(Shortage::NoBuffer), ..Batch::default() }
+fn starved(delivered: usize, waiting: usize) -> BatchOutcome {
+    BatchOutcome {
+        delivered,
+        waiting,
+        shortage: Some(Shortage::NoBuffer),
+        ..BatchOutcome::default()
+    }
 }
 
 fn next(policy: &mut Policy, seen: Observation) -> Result<Budget, Wait> {
@@ -39,7 +44,7 @@ fn at_once(policy: &mut Policy) -> Result<Budget, Wait> {
 #[test]
 fn an_idle_policy_waits_for_the_tap_alone() {
     let mut policy = flooded(rules(8, LimitMode::Auto));
-    policy.complete(Batch { drained: true, delivered: 1, ..Batch::default() });
+    policy.complete(BatchOutcome { tap_empty: true, delivered: 1, ..BatchOutcome::default() });
     assert_eq!(at_once(&mut policy), Err(Wait { tap: true, kick: None, timeout: None }));
 }
 
@@ -58,30 +63,33 @@ fn intake_wakes_after_half_its_places_are_free() {
 #[test]
 fn delivery_wakes_after_a_quarter_of_the_limit_is_taken() {
     let mut policy = flooded(rules(64, fixed(16)));
-    policy.complete(Batch { delivered: 16, ..Batch::default() });
-    let mut take = |taken| {
-        let next = next(&mut policy, after(NOW, Progress { taken, ..REFILL }));
+    policy.complete(BatchOutcome { delivered: 16, ..BatchOutcome::default() });
+    let mut take = |consumed| {
+        let next = next(&mut policy, after(NOW, Progress { consumed, ..REFILL }));
         next.map(|budget| (budget.reads, budget.frames)).map_err(|wait| wait.kick.unwrap())
     };
-    assert_eq!([0, 3, 1].map(&mut take), [Err(Kick::Taken(4)), Err(Kick::Taken(1)), Ok((4, 4))]);
+    assert_eq!(
+        [0, 3, 1].map(&mut take),
+        [Err(Kick::Consumed(4)), Err(Kick::Consumed(1)), Ok((4, 4))]
+    );
 }
 
 #[test]
 fn the_fair_queue_never_stops_intake() {
     let mut policy = flooded(Rules { backlog: Backlog::FairQueue, ..rules(8, fixed(1)) });
-    policy.complete(Batch { delivered: 1, waiting: 5000, ..Batch::default() });
+    policy.complete(BatchOutcome { delivered: 1, waiting: 5000, ..BatchOutcome::default() });
     let budget = at_once(&mut policy).unwrap();
     assert_eq!((budget.reads, budget.frames, budget.surplus), (8, 0, Surplus::Queue));
 }
 
 #[test]
-fn reads_are_gathered_only_while_a_backlog_grows() {
+fn reads_are_deferred_only_while_a_backlog_grows() {
     let mut policy = flooded(Rules { backlog: Backlog::FairQueue, ..rules(8, LimitMode::Off) });
     let waits = [1, 0].map(|read| {
-        policy.complete(Batch { read, drained: true, ..starved(0, 100) });
+        policy.complete(BatchOutcome { read, tap_empty: true, ..starved(0, 100) });
         at_once(&mut policy).map_err(|wait| (wait.tap, wait.timeout))
     });
-    assert_eq!(waits, [Err((false, Some(GATHERING))), Err((true, None))]);
+    assert_eq!(waits, [Err((false, Some(READ_DELAY))), Err((true, None))]);
 }
 
 #[test]
@@ -95,6 +103,41 @@ fn a_limit_on_the_rate_stops_intake_until_its_time() {
     let quota = Ok(Quota { frames: 3, bytes: 1000 });
     let budget = next(&mut policy, Observation { quota, ..after(SECOND, QUIET) }).unwrap();
     assert_eq!((budget.reads, budget.frames, budget.bytes), (3, 3, 1000));
+}
+
+#[test]
+fn no_more_is_read_than_the_rate_lets_through() {
+    let mut policy = flooded(rules(64, LimitMode::Off));
+    (0..64).for_each(|_| {
+        policy.complete(BatchOutcome { read: 1, read_bytes: 1500, ..BatchOutcome::default() })
+    });
+    let quota = Ok(Quota { bytes: 4500, ..Quota::UNLIMITED });
+    assert_eq!(next(&mut policy, Observation { quota, ..after(NOW, QUIET) }).unwrap().reads, 3);
+}
+
+#[test]
+fn large_frames_stay_in_the_tap_until_they_can_go_straight_to_the_guest() {
+    let mut policy = flooded(rules(64, LimitMode::Off));
+    (0..8).for_each(|_| {
+        policy.complete(BatchOutcome { read: 1, read_bytes: 65_000, ..BatchOutcome::default() })
+    });
+    let budget = at_once(&mut policy).unwrap();
+    assert_eq!((budget.direct, budget.reads), (64, 1));
+    policy.complete(starved(5, 1));
+    assert!(at_once(&mut policy).is_err() && policy.gauges().intake_stopped);
+}
+
+#[test]
+fn a_lone_frame_is_followed_by_a_short_batch() {
+    let mut policy = flooded(rules(64, LimitMode::Off));
+    policy.complete(BatchOutcome {
+        read: 1,
+        delivered: 1,
+        tap_empty: true,
+        ..BatchOutcome::default()
+    });
+    let seen = Observation { tap_readable: true, ..after(NOW, QUIET) };
+    assert_eq!(next(&mut policy, seen).unwrap().reads, 1);
 }
 
 #[test]
@@ -121,8 +164,8 @@ fn the_kernel_segments_all_under_a_low_rate_of_bits() {
 /// Each millisecond the guest takes `frames`, which came as frames of so many `segments`.
 fn gso_after(policy: &mut Policy, millis: u32, frames: usize, segments: usize) -> Gso {
     for _ in 0..millis {
-        policy.decide(after(MS, Progress { taken: frames, ..REFILL }));
-        policy.complete(Batch { read: 1, added: segments - 1, ..starved(frames, 8) });
+        policy.decide(after(MS, Progress { consumed: frames, ..REFILL }));
+        policy.complete(BatchOutcome { read: 1, added: segments - 1, ..starved(frames, 8) });
         policy.decide(after(NOW, QUIET));
     }
     policy.decide(after(NOW, QUIET)).gso
@@ -146,10 +189,37 @@ fn a_guest_that_takes_nothing_stalls_until_it_posts_a_buffer() {
     policy.complete(starved(0, 8));
     let (budget, slept) = first_budget(&mut policy, QUIET, 60 * SECOND).unwrap();
     assert_eq!((budget.surplus, slept), (Surplus::Discard(DropReason::Stalled), 2 * SECOND));
-    policy.complete(Batch { drained: true, ..Batch::default() });
+    policy.complete(BatchOutcome { tap_empty: true, ..BatchOutcome::default() });
     let wait = Wait { tap: true, kick: Some(Kick::NextBuffer), timeout: None };
     assert_eq!(at_once(&mut policy), Err(wait));
-    assert_eq!(policy.decide(after(NOW, REFILL)).gauges.health, Health::Well);
+    assert_eq!(policy.decide(after(NOW, REFILL)).gauges.health, Health::Normal);
+}
+
+#[test]
+fn a_stalled_guest_is_offered_frames_beyond_its_limit() {
+    let mut policy = flooded(Rules { limit: fixed(1), ..timed(MS) });
+    policy.complete(BatchOutcome { delivered: 1, waiting: 1, ..BatchOutcome::default() });
+    let (budget, _) = first_budget(&mut policy, QUIET, SECOND).unwrap();
+    assert_eq!((budget.surplus, budget.frames), (Surplus::Discard(DropReason::Stalled), 8));
+}
+
+#[test]
+fn a_fixed_limit_that_has_grown_returns_once_the_guest_has_caught_up() {
+    let mut policy = flooded(rules(64, fixed(8)));
+    policy.complete(BatchOutcome { delivered: 8, ..BatchOutcome::default() });
+    first_budget(&mut policy, QUIET, SECOND).unwrap();
+    let grown = policy.gauges().limit;
+    policy.decide(after(NOW, Progress { consumed: 8, caught_up: true, ..REFILL }));
+    assert_eq!([grown, policy.gauges().limit], [Some(12), Some(8)]);
+}
+
+#[test]
+fn polls_that_find_nothing_get_rarer() {
+    let mut timer = PollTimer::default();
+    timer.found_progress(true);
+    timer.start(NOW);
+    timer.advance(MS);
+    assert_eq!(timer.next(DrainRate::default()), MS / 4);
 }
 
 #[test]
@@ -192,7 +262,7 @@ fn an_oversize_frame_is_given_up_only_if_no_buffer_will_come() {
     ] {
         let mut policy = flooded(rules(8, LimitMode::Off));
         policy.set_ring(RingState::Running { size: 256, event_idx });
-        policy.complete(Batch { shortage: Some(shortage), ..starved(0, 8) });
+        policy.complete(BatchOutcome { shortage: Some(shortage), ..starved(0, 8) });
         let first = first_budget(&mut policy, progress, 60 * SECOND);
         assert_eq!(first.map(|(budget, slept)| (budget.oversize, slept)), expected);
     }
@@ -206,9 +276,9 @@ fn time_until(
     guest: (usize, usize, Duration),
 ) -> Option<Duration> {
     let ((frames, len, period), mut now, mut elapsed) = (guest, NOW, NOW);
-    let batch = |delivered| Batch { read: 1, read_bytes: len, ..starved(delivered, 8) };
+    let batch = |delivered| BatchOutcome { read: 1, read_bytes: len, ..starved(delivered, 8) };
     while now < 60 * SECOND {
-        policy.decide(after(std::mem::take(&mut elapsed), Progress { taken: frames, ..REFILL }));
+        policy.decide(after(std::mem::take(&mut elapsed), Progress { consumed: frames, ..REFILL }));
         policy.complete(batch(frames));
         let end = now + period;
         while now < end {
@@ -237,9 +307,9 @@ fn a_guest_that_crawls_or_runs_in_fits_is_slow_until_it_keeps_up() {
         let (policy, crawl) = (&mut flooded(timed(2 * SECOND)), (frames, 60, period * MS));
         let slow = time_until(Health::Slow, policy, crawl).unwrap();
         assert!((2000 * MS..2500 * MS).contains(&slow), "{crawl:?}: {slow:?}");
-        assert_eq!(time_until(Health::Well, policy, crawl), None);
+        assert_eq!(time_until(Health::Normal, policy, crawl), None);
 
-        let well = time_until(Health::Well, policy, OVERLOADED).unwrap();
+        let well = time_until(Health::Normal, policy, OVERLOADED).unwrap();
         assert!(well < 2200 * MS, "{crawl:?}: {well:?}");
         let relapse = time_until(Health::Slow, policy, crawl).unwrap();
         assert!(relapse < 1500 * MS, "{crawl:?}: {relapse:?}");
@@ -273,7 +343,7 @@ fn time_in_which_the_backend_did_not_run_is_not_held_against_the_guest() {
         at_once(&mut policy).unwrap_err();
         next(&mut policy, after(200 * MS, QUIET)).unwrap_err();
         assert_eq!(next(&mut policy, after(9 * SECOND, REFILL)).unwrap().surplus, Surplus::Hold);
-        policy.complete(Batch { delivered: 8, ..Batch::default() });
+        policy.complete(BatchOutcome { delivered: 8, ..BatchOutcome::default() });
         next(&mut policy, after(NOW, QUIET)).unwrap();
         next(&mut policy, after(SECOND / 2, QUIET)).unwrap();
     }

@@ -71,7 +71,7 @@ impl Vring {
             error_fd: files.take_any(saved.error)?.map(Arc::new),
             ..Self::default()
         };
-        // The first release left a stopped ring its layout.
+        // In version 1, a stopped ring kept its layout.
         if saved.stopped.is_none() && ring.kick.is_none() {
             ring.stop();
         }

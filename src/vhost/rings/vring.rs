@@ -240,7 +240,7 @@ impl Vring {
 
     fn build_queue(&self, layout: (u16, [u64; 3])) -> Result<Started, ProtocolError> {
         let (size, [table, avail, used]) = layout;
-        // The queue's own view of memory stays empty: each plan carries the current one.
+        // The queue's own view of memory stays empty: each `PairConfig` carries the current one.
         let queue = VringMutex::new(GuestMemoryAtomic::new(GuestMemoryMmap::new()), MAX_SIZE)
             .expect("a valid size");
         queue.set_queue_size(size);

@@ -9,11 +9,15 @@ use crate::packet::{HEADER_LEN, Header, MAX_FRAME, Offloads};
 use crate::ring::{MAX_DESCRIPTORS, Ring};
 use crate::rx_policy::{InFlight, Kick, Progress};
 use crate::stats::{DropReason, RxStats};
-use crate::worker::Format;
-use crate::worker::budget::Work;
+use crate::worker::pair_config::Format;
+use crate::worker::turn::Work;
 
 /// The Ethernet header and one VLAN tag, which an MTU does not count.
 const LINK_HEADER: usize = 18;
+
+/// Linux's mergeable buffers have at most a page. Assuming that, no more chains are popped than a
+/// frame needs.
+const LONGEST_BUFFER: usize = 4096;
 
 /// Whether the guest's buffers hold a frame of some length.
 enum Fit {
@@ -24,7 +28,7 @@ enum Fit {
 
 /// What became of a frame.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Delivery {
+pub enum OfferResult {
     /// It was delivered, or dropped and counted because the guest can never take it.
     Done,
     /// It is unchanged, and has to wait for buffers.
@@ -60,10 +64,10 @@ impl<'a> Guest<'a> {
 
     /// What the guest has done since the last look.
     pub(super) fn progress(&mut self) -> Progress {
-        self.in_flight.look(self.ring.avail_index(), self.ring.guest_caught_up())
+        self.in_flight.observe(self.ring.avail_index(), self.ring.guest_caught_up())
     }
 
-    /// Before a sleep, asks for the kick that should end it, and takes the second look. Returns
+    /// Before a sleep, asks for the kick that should end it, and checks the ring again. Returns
     /// true if the guest has got that far already.
     pub fn request_kick(&mut self, kick: Option<Kick>) -> bool {
         let Some((seen, count)) = kick.map(|kick| self.in_flight.kick_point(kick)) else {
@@ -82,7 +86,7 @@ impl<'a> Guest<'a> {
         bytes.saturating_sub(self.format.header_len)
     }
 
-    /// Lets go of the ring. The tracker still holds when the same ring is opened again.
+    /// Lets go of the ring. The count of its frames still holds when the same ring is opened again.
     pub(super) fn into_in_flight(self) -> InFlight {
         self.in_flight
     }
@@ -90,28 +94,30 @@ impl<'a> Guest<'a> {
     /// Takes a chain for each of the next `frames` in one go.
     pub(super) fn prefetch(&mut self, frames: usize) {
         if let Some(missing @ 1..) = frames.checked_sub(self.ring.chains().len()) {
-            self.ring.take(missing);
+            self.ring.pop(missing);
         }
     }
 
     /// Copies a frame that has the TAP's header to the guest.
-    pub(super) fn offer(&mut self, frame: &mut [u8]) -> Delivery {
+    pub(super) fn offer(&mut self, frame: &mut [u8]) -> OfferResult {
         let len = frame.len().saturating_sub(HEADER_LEN);
-        let Some(header) = self.check(frame, len) else { return Delivery::Done };
+        let Some(header) = self.check(frame, len) else { return OfferResult::Done };
         match self.fit(self.format.header_len + len) {
             Fit::Chains(count) => {
                 self.ring.fill(self.guest_view(frame, header, count));
                 self.complete(len, count);
             }
-            Fit::NotYet => return Delivery::NoRoom,
+            Fit::NotYet => return OfferResult::NoRoom,
             Fit::Never => self.stats.queue.dropped(DropReason::TooBig, 1),
         }
-        Delivery::Done
+        OfferResult::Done
     }
 
-    /// The memory for a direct read, without the header's, if it holds any frame that it ever could.
+    /// The guest's buffers for a direct read, without the room for the header. There are none
+    /// unless they hold the longest frame that this guest can take.
     pub(super) fn direct_buffers(&mut self) -> Option<impl Iterator<Item = VolatileSlice<'_>>> {
-        // A frame that is dropped after a direct read would leave pages changed and not logged.
+        // A frame that is dropped after a direct read would leave pages changed and not in the dirty
+        // log.
         if self.ring.is_logged() {
             return None;
         }
@@ -183,7 +189,7 @@ impl<'a> Guest<'a> {
                 }
             } else if self.ring.is_saturated() {
                 return Fit::Never;
-            } else if self.ring.take(1 + (len - room) / 4096) == 0 {
+            } else if self.ring.pop(1 + (len - room) / LONGEST_BUFFER) == 0 {
                 return Fit::NotYet;
             }
         }

@@ -20,8 +20,8 @@ impl<'s> Metrics<'s> {
     }
 
     pub fn observe(&self, Observation { elapsed, progress, .. }: Observation) {
-        if progress.refilled || progress.taken > 0 {
-            probe!(vhost_user_tap, refill, self.pair, progress.taken);
+        if progress.refilled || progress.consumed > 0 {
+            probe!(vhost_user_tap, refill, self.pair, progress.consumed);
         }
         let nanoseconds = |time: Duration| time.as_nanos().try_into().unwrap_or(0);
         if self.gauges.intake_stopped {
@@ -46,7 +46,7 @@ impl<'s> Metrics<'s> {
         }
         match gauges.health {
             health if health == before.health => {}
-            Health::Well => {}
+            Health::Normal => {}
             Health::Slow => self.stats.slow_spells.add(1),
             Health::Stalled => self.stats.stalls.add(1),
         }
@@ -56,11 +56,11 @@ impl<'s> Metrics<'s> {
 /// The numbers are those of the probe `gate`, and so must stay.
 fn state(gauges: Gauges) -> u8 {
     match (gauges.health, gauges.stop) {
-        (Health::Well, None) if gauges.has_ring => 0,
-        (Health::Well, Some(StopReason::InFlightLimit)) => 1,
-        (Health::Well, Some(StopReason::NoBuffers)) => 2,
-        (Health::Well, Some(StopReason::RateLimit)) => 3,
-        (Health::Well, None | Some(StopReason::NoRing)) => 4,
+        (Health::Normal, None) if gauges.has_ring => 0,
+        (Health::Normal, Some(StopReason::InFlightLimit)) => 1,
+        (Health::Normal, Some(StopReason::NoBuffers)) => 2,
+        (Health::Normal, Some(StopReason::RateLimit)) => 3,
+        (Health::Normal, None | Some(StopReason::NoRing)) => 4,
         (Health::Slow, _) => 5,
         (Health::Stalled, _) => 6,
     }

@@ -21,15 +21,17 @@ use metrics::Metrics;
 use source::Source;
 use waiting::Waiting;
 
-use super::budget::{Turn, Work};
 use super::pair_config::{PairConfig, RingId};
 use super::shared::Status;
+use super::turn::{Turn, Work};
 use crate::offload::Coalescing;
 use crate::rate_limit::TokenCache;
 use crate::ring::Ring;
-use crate::rx_policy::{Batch, Budget, InFlight, Kick, Observation, Policy, RingState, Rules};
+use crate::rx_policy::{
+    BatchOutcome, Budget, InFlight, Kick, Observation, Policy, RingState, Rules,
+};
 use crate::stats::{DropReason, RxStats};
-use crate::take_over::Learnt;
+use crate::take_over::PolicyState;
 use crate::tap_io::QueueIo;
 
 /// The most frames that one flush or drain reads, in case they keep coming: about a second's worth.
@@ -59,8 +61,9 @@ pub struct Rx<'s> {
     sleep: Sleep,
     status: Status,
     status_changed: bool,
-    /// The ring that the policy knows, unless a predecessor knew it, and between plans its tracker.
+    /// The RX ring that the policy's state is about. After a take-over its id is not known.
     ring: Option<RingId>,
+    /// The frames in that ring, kept here while the worker is paused.
     in_flight: Option<InFlight>,
 }
 
@@ -91,7 +94,7 @@ impl<'s> Rx<'s> {
         mut guest: Option<&mut Guest<'_>>,
     ) -> io::Result<Turn> {
         let mut total = Work::default();
-        while let Some(budget) = self.decide(guest.as_deref_mut(), total.exhausts_budget()) {
+        while let Some(budget) = self.decide(guest.as_deref_mut(), total.ends_turn()) {
             let (batch, work) = self.move_frames(budget, tap, guest.as_deref_mut())?;
             self.policy.complete(batch);
             total.add_batch(work);
@@ -128,15 +131,15 @@ impl<'s> Rx<'s> {
         budget: Budget,
         tap: &mut QueueIo,
         mut guest: Option<&mut Guest<'_>>,
-    ) -> io::Result<(Batch, Work)> {
+    ) -> io::Result<(BatchOutcome, Work)> {
         let intake = self.source.read(tap, budget, self.waiting.slots(), guest.as_deref_mut())?;
         let offered = self.waiting.deliver(budget, guest.as_deref_mut(), self.decided);
         let delivered = guest.map(Guest::publish).unwrap_or_default();
         self.tokens.spend(delivered.frames, delivered.bytes, self.decided);
-        let batch = Batch {
+        let batch = BatchOutcome {
             read: intake.work.frames,
             read_bytes: intake.work.bytes,
-            drained: intake.drained,
+            tap_empty: intake.tap_empty,
             delivered: delivered.frames,
             head_moved: offered.head_moved,
             shortage: offered.shortage,
@@ -158,8 +161,8 @@ impl<'s> Rx<'s> {
         std::mem::take(&mut self.status_changed).then(|| self.status.clone())
     }
 
-    /// Takes the RX ring of a new plan, if that has one. What the policy has learnt about a ring
-    /// outlives a change of memory or of descriptors.
+    /// Takes the RX ring of a new configuration, if that has one. What the policy has learnt about
+    /// a ring outlives a change of memory or of descriptors.
     pub fn attach<'a>(
         &mut self,
         config: &PairConfig,
@@ -180,43 +183,44 @@ impl<'s> Rx<'s> {
         let in_flight = in_flight.unwrap_or_else(|| {
             let (size, event_idx) = (ring.size(), ring.has_event_idx());
             self.policy.set_ring(RingState::Running { size, event_idx });
-            InFlight::new(size, ring.taken_index(), ring.is_unused())
+            InFlight::new(size, ring.next_avail(), ring.is_unused())
         });
         Some(Guest::new(ring, config.format, in_flight, self.stats))
     }
 
-    /// Lets go of the ring at the end of a plan.
+    /// Lets go of the ring when the worker pauses.
     pub fn detach(&mut self, guest: Option<Guest<'_>>) {
         self.in_flight = guest.map(Guest::into_in_flight);
     }
 
     /// Reads the TAP until it is empty, or until a further frame might be dropped.
     pub fn drain(&mut self, tap: &mut QueueIo) -> io::Result<()> {
-        let (now, mut drained, mut reads) = (Instant::now(), false, 0..MAX_FLUSH);
-        while !drained && self.waiting.has_room(self.rules.batch) && reads.next().is_some() {
+        let (now, mut tap_empty, mut reads) = (Instant::now(), false, 0..MAX_FLUSH);
+        while !tap_empty && self.waiting.has_room(self.rules.batch) && reads.next().is_some() {
             self.waiting.enqueue(None, now);
-            drained = self.source.stage(tap, self.rules.batch, self.waiting.slots())?.drained;
+            tap_empty = self.source.stage(tap, self.rules.batch, self.waiting.slots())?.tap_empty;
         }
         self.recount();
         Ok(())
     }
 
     /// Gives up the waiting frames, oldest first. They still count as held.
-    pub fn take_snapshot(&mut self) -> (Vec<Vec<u8>>, Learnt) {
+    pub fn take_snapshot(&mut self) -> (Vec<Vec<u8>>, PolicyState) {
         let (policy, in_flight) = (self.policy.clone(), self.in_flight.clone());
-        let learnt = Learnt { policy, in_flight, elapsed: self.decided.elapsed() };
-        (self.waiting.take_all(Instant::now()), learnt)
+        let policy_state = PolicyState { policy, in_flight, elapsed: self.decided.elapsed() };
+        (self.waiting.take_all(Instant::now()), policy_state)
     }
 
-    /// Takes such frames, when none waits. For the policy, no time has passed since `take_snapshot`.
+    /// Takes such frames, when none waits. For the policy, no time has passed since
+    /// `take_snapshot`.
     pub fn restore_snapshot(
         &mut self,
         frames: impl Iterator<Item = impl AsRef<[u8]>>,
-        learnt: Option<Learnt>,
+        policy_state: Option<PolicyState>,
     ) {
         let now = Instant::now();
         frames.for_each(|frame| self.waiting.push(frame.as_ref(), now));
-        if let Some(Learnt { policy, elapsed, in_flight }) = learnt {
+        if let Some(PolicyState { policy, elapsed, in_flight }) = policy_state {
             (self.policy, self.ring) = (policy.with_rules(self.rules), None);
             (self.in_flight, self.metrics.gauges) = (in_flight, self.policy.gauges());
             self.decided = now.checked_sub(elapsed).unwrap_or(now);
@@ -236,7 +240,7 @@ impl<'s> Rx<'s> {
         while frames < MAX_FLUSH {
             let intake = self.source.stage(tap, self.rules.batch, self.waiting.slots())?;
             self.waiting.discard(reason);
-            frames += if intake.drained { MAX_FLUSH } else { intake.work.frames };
+            frames += if intake.tap_empty { MAX_FLUSH } else { intake.work.frames };
         }
         (self.policy, self.in_flight) = (Policy::new(self.rules), None);
         self.decide(None, true);

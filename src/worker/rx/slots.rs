@@ -11,7 +11,7 @@ use vm_memory::VolatileSlice;
 use crate::packet::{HEADER_LEN, MAX_FRAME};
 use crate::tap_io::{Outcome, QueueIo};
 
-/// More than the largest frame, so that one cut short shows as too big; and not a multiple of the
+/// More than the largest frame, so that a truncated one shows as too big; and not a multiple of the
 /// page size, so that the slots' first lines fall into different cache sets.
 pub const SLOT: usize = (HEADER_LEN + MAX_FRAME + 1).next_multiple_of(64);
 
@@ -44,7 +44,8 @@ impl Slots {
         self.frames.iter().map(|(_, len)| *len)
     }
 
-    /// Tries `count` reads, or one for each free slot if those are fewer, and returns their outcomes.
+    /// Tries `count` reads, or one for each free slot if those are fewer, and returns their
+    /// outcomes.
     pub fn fill<'io>(&mut self, tap: &'io mut QueueIo, count: usize) -> io::Result<&'io [Outcome]> {
         let bytes = VolatileSlice::from(&mut self.bytes[..]);
         let chosen = self.free.len().saturating_sub(count)..self.free.len();

@@ -12,22 +12,22 @@ use crate::packet::{HEADER_LEN, Header, Offloads};
 use crate::rx_policy::Budget;
 use crate::stats::{DropReason, RxStats};
 use crate::tap_io::{Outcome, QueueIo};
-use crate::worker::budget::Work;
+use crate::worker::turn::Work;
 
 /// What a batch of reads took from the TAP.
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Intake {
+pub struct ReadOutcome {
     /// Its frames include the refused ones.
     pub work: Work,
     /// Frames that the kernel discarded, since no virtio-net header can describe them.
     refused: usize,
     /// The last read found the TAP empty.
-    pub drained: bool,
+    pub tap_empty: bool,
 }
 
-impl Intake {
+impl ReadOutcome {
     fn add(&mut self, outcome: Outcome) -> io::Result<()> {
-        self.drained = outcome == Err(Errno::EAGAIN);
+        self.tap_empty = outcome == Err(Errno::EAGAIN);
         match outcome {
             Ok(len) => self.work.add_frame(len),
             Err(Errno::EAGAIN) => {}
@@ -61,8 +61,8 @@ impl<'s> Source<'s> {
         budget: Budget,
         slots: &mut Slots,
         guest: Option<&mut Guest<'_>>,
-    ) -> io::Result<Intake> {
-        let mut intake = Intake::default();
+    ) -> io::Result<ReadOutcome> {
+        let mut intake = ReadOutcome::default();
         if budget.reads == 0 {
             return Ok(intake);
         }
@@ -73,7 +73,7 @@ impl<'s> Source<'s> {
         if let Some(guest) = guest.filter(|_| budget.direct > 0).filter(unchanged) {
             intake = self.read_direct(tap, budget, slots, guest)?;
         }
-        if intake.work.frames == 0 && !intake.drained {
+        if intake.work.frames == 0 && !intake.tap_empty {
             intake = self.stage(tap, budget.reads, slots)?;
         }
         probe!(vhost_user_tap, rx_batch, self.pair, intake.work.frames - intake.refused);
@@ -81,27 +81,32 @@ impl<'s> Source<'s> {
     }
 
     /// Reads up to `count` frames into `slots`, with one system call.
-    pub fn stage(&self, tap: &mut QueueIo, count: usize, slots: &mut Slots) -> io::Result<Intake> {
-        let mut intake = Intake::default();
+    pub fn stage(
+        &self,
+        tap: &mut QueueIo,
+        count: usize,
+        slots: &mut Slots,
+    ) -> io::Result<ReadOutcome> {
+        let mut intake = ReadOutcome::default();
         slots.fill(tap, count)?.iter().try_for_each(|outcome| intake.add(*outcome))?;
         Ok(self.counted(intake))
     }
 
     /// Reads frames one by one into the guest's buffers. A batch could not: each read would need
     /// its own 64 KiB of them, and the unused ones would break the order of completion. It ends
-    /// with a frame that has to be cut up after all.
+    /// with a frame that has to be segmented after all.
     fn read_direct(
         &mut self,
         tap: &mut QueueIo,
         budget: Budget,
         slots: &mut Slots,
         guest: &mut Guest<'_>,
-    ) -> io::Result<Intake> {
-        let (mut intake, offloads) = (Intake::default(), guest.offloads());
+    ) -> io::Result<ReadOutcome> {
+        let (mut intake, offloads) = (ReadOutcome::default(), guest.offloads());
         while intake.work.frames < budget.direct
             && intake.work.bytes < budget.bytes
-            && !intake.drained
-            && !intake.work.exhausts_budget()
+            && !intake.tap_empty
+            && !intake.work.ends_turn()
         {
             let Some(buffers) = guest.direct_buffers() else { break };
             let (header, overflow) = self.scratch.split_at_mut(HEADER_LEN);
@@ -131,7 +136,7 @@ impl<'s> Source<'s> {
         HEADER_LEN + len
     }
 
-    fn counted(&self, intake: Intake) -> Intake {
+    fn counted(&self, intake: ReadOutcome) -> ReadOutcome {
         self.stats.queue.trips.add(intake.work.frames);
         self.stats.queue.took_batch(intake.work.frames);
         if intake.refused > 0 {

@@ -79,7 +79,8 @@ impl Ends {
         self.memory.write_obj(start + buffers, GuestAddress(AVAIL + 2)).unwrap();
     }
 
-    /// One turn under a plan of its own, as if the front end had sent a message before each.
+    /// One turn under a configuration of its own, as if the front end had sent a message before
+    /// each.
     fn turn(&self, rx: &mut Rx<'_>) -> Status {
         let (mut state, warnings) = (self.vring.get_mut(), LogLimiter::new(String::new()));
         let context = Context {
@@ -103,7 +104,7 @@ impl Ends {
     /// The frames that have been read, that wait, and that the guest has got.
     fn counts(&self) -> [u64; 3] {
         let queue = &self.stats.rx.queue;
-        [&queue.taken, &queue.held, &queue.frames].map(crate::stats::Counter::get)
+        [&queue.taken, &queue.held, &queue.frames].map(|counter| counter.get())
     }
 }
 
@@ -175,8 +176,8 @@ fn a_successor_goes_on_with_the_same_policy_and_tracker() {
     ends.post(3);
     ends.send(&mut old, &[300; 8]);
     ends.turn(&mut old);
-    let (frames, learnt) = old.take_snapshot();
-    new.restore_snapshot(frames.iter(), Some(learnt));
+    let (frames, policy_state) = old.take_snapshot();
+    new.restore_snapshot(frames.iter(), Some(policy_state));
     assert_eq!(new.policy, old.policy);
 
     let (counts, stops) = (ends.counts(), ends.stats.rx.stops.get());

@@ -2,19 +2,19 @@
 //!
 //! They move one way: from the slots in which they were read, through the fair queue if the policy
 //! says so, to the guest. Those in the fair queue are always the older ones. A frame that the guest
-//! cannot take whole is segmented as it leaves the slots, so the limit and the fair queue count what
-//! the guest gets.
+//! cannot take whole is segmented as it leaves the slots, so the limit and the fair queue count
+//! what the guest gets.
 
 use std::time::Instant;
 
-use super::guest::{Delivery, Guest};
+use super::guest::{Guest, OfferResult};
 use super::slots::{SLOT, Slots};
 use crate::aqm::{FairQueue, Losses};
 use crate::offload::Segmenter;
 use crate::packet::{HEADER_LEN, Offloads};
-use crate::rx_policy::{Batch, Budget, Flood, OversizeRule, Shortage, Surplus};
+use crate::rx_policy::{BatchOutcome, Budget, Flood, OversizeRule, Shortage, Surplus};
 use crate::stats::{DropReason, RxStats};
-use crate::worker::budget::Work;
+use crate::worker::turn::Work;
 
 /// What came of offering frames to the guest.
 #[derive(Clone, Copy, Debug, Default)]
@@ -51,7 +51,7 @@ impl<'s> Waiting<'s> {
         }
     }
 
-    /// A large frame counts as one until it is being cut.
+    /// A large frame counts as one until it is being segmented.
     pub fn len(&self) -> usize {
         let segments = self.slots_segmenter.following() + self.fair_segmenter.following();
         self.slots.len() + self.fair_len() + segments
@@ -108,9 +108,11 @@ impl<'s> Waiting<'s> {
                 guest.prefetch((1 + following).min(budget.frames - offered.work.frames));
             }
             match (guest.offer(frame), budget.surplus) {
-                (Delivery::Done, _) => {}
-                (Delivery::NoRoom, Surplus::Discard(reason)) => self.stats.queue.dropped(reason, 1),
-                (Delivery::NoRoom, _) => {
+                (OfferResult::Done, _) => {}
+                (OfferResult::NoRoom, Surplus::Discard(reason)) => {
+                    self.stats.queue.dropped(reason, 1)
+                }
+                (OfferResult::NoRoom, _) => {
                     offered.shortage = self.shortage(budget.oversize, guest);
                     if offered.shortage.is_some() {
                         break;
@@ -160,7 +162,7 @@ impl<'s> Waiting<'s> {
         work
     }
 
-    /// Takes out all frames. One that is being cut comes as the rest of its segments.
+    /// Takes out all frames. One that is being segmented comes as the rest of its segments.
     pub fn take_all(&mut self, now: Instant) -> Vec<Vec<u8>> {
         self.count_changes();
         let mut frames = Vec::new();
@@ -205,22 +207,22 @@ impl<'s> Waiting<'s> {
     }
 
     /// Its part of the outcome of a batch.
-    pub fn report(&mut self, floods: &[Flood]) -> Batch {
-        let mut batch = Batch::default();
+    pub fn report(&mut self, floods: &[Flood]) -> BatchOutcome {
+        let mut batch = BatchOutcome::default();
         if self.fair.is_some() || !floods.is_empty() {
             let fair = self.fair.get_or_insert_with(|| FairQueue::new(HEADER_LEN));
             (batch.floods, batch.overflowed) =
                 (fair.count(floods.iter().map(Flood::watch)), fair.take_overflowed());
             batch.queued = std::mem::replace(&mut self.queued, fair.len() > 0);
         }
-        Batch { added: self.count_changes(), waiting: self.len(), ..batch }
+        BatchOutcome { added: self.count_changes(), waiting: self.len(), ..batch }
     }
 
     pub fn free_fair_queue(&mut self) {
         self.fair.take_if(|fair| fair.len() == 0);
     }
 
-    /// Counts the frames that cutting has added, and those that the fair queue has dropped.
+    /// Counts the frames that segmenting has added, and those that the fair queue has dropped.
     /// Returns the former.
     fn count_changes(&mut self) -> usize {
         let added = self.slots_segmenter.take_added() + self.fair_segmenter.take_added();

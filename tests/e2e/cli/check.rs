@@ -119,7 +119,10 @@ fn unsuitable_devices_and_hosts_are_found(host: &Host) {
     let _macvtap = crate::daemon::attach::macvtap(host);
     expect(Backend::command(), "macvtap0", 1, "macvtap");
     expect(Backend::command(), "lo", 1, "not_a_tap");
-    let _backend = Backend::start(host, "--backpressure off");
+    let backend = Backend::start(host, "--backpressure off --txqueuelen 64");
+    expect(Backend::command(), TAP, 1, "short_ring");
+    let report = run(&mut Backend::command(), "check --json --tap tap0").1;
+    assert!(report.contains(&format!("\"backend_pid\": {}", backend.pid())), "{report}");
     expect(Backend::command(), TAP, 1, "device_lacks_flag");
 
     let mut command = Backend::command();

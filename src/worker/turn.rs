@@ -28,7 +28,7 @@ impl Work {
         Self { frames: self.frames.max(other.frames), bytes: self.bytes.max(other.bytes) }
     }
 
-    pub fn exhausts_budget(self) -> bool {
+    pub fn ends_turn(self) -> bool {
         self.frames >= FRAMES || self.bytes >= BYTES
     }
 }
@@ -54,7 +54,7 @@ impl From<Work> for Turn {
     fn from(work: Work) -> Self {
         match work.frames {
             0 => Self::Idle,
-            _ if work.exhausts_budget() => Self::Yielded,
+            _ if work.ends_turn() => Self::Yielded,
             _ => Self::Worked,
         }
     }
