@@ -174,7 +174,8 @@ impl Config {
         )
     }
 
-    /// QEMU with this machine, and with what is behind its cards, of which it has `plugged` at first.
+    /// QEMU with this machine, and with what is behind its cards, of which it has `plugged` at
+    /// first.
     pub(crate) fn command(&self, initramfs: &Path, nics: &[Nic<'_>], plugged: usize) -> Command {
         let (size, mut command) = (self.memory_kib, self.qemu.command());
         command

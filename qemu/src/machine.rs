@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::sync::atomic::{AtomicU32, Ordering};
 
-use rig::{Alarm, Process, wait_until};
+use rig::{Alarm, Host, Process, wait_until};
 
 use crate::Config;
 use crate::console::Console;
@@ -54,6 +54,22 @@ impl Machine {
         let log = port.is_none().then(|| files.get("log"));
         let shell = port.map_or_else(|| console.shell(), Shell::over);
         Self { process: Process::spawn_on(terminal, vmm, log), shell, _console: console }
+    }
+
+    /// Boots a guest with the command that `qemu` makes around the given options. Those name no
+    /// memory and no card, and the guest's shell is on its console.
+    pub fn boot_with(host: &Host, config: &Config, qemu: impl FnOnce(&[&str]) -> Command) -> Self {
+        let files = Files::new(&host.path(""), config);
+        // QEMU's user may be one that cannot read the checkout.
+        std::fs::copy(config.kernel_path(), files.get("kernel")).unwrap();
+        let [kernel, initramfs] =
+            [files.get("kernel"), files.initramfs()].map(|path| path.display().to_string());
+        let append = config.kernel_options("ttyS0", 1);
+        let mut options = vec!["-nodefaults", "-display", "none", "-serial", "stdio"];
+        options.extend(["-kernel", &kernel, "-initrd", &initramfs, "-append", &append]);
+        let mut machine = Self::launch(host.alarm.clone(), qemu(&options), &files, None);
+        machine.finish();
+        machine
     }
 
     /// Runs a line in the guest's shell. It must succeed.

@@ -1,4 +1,4 @@
-//! The built-in fair queue, and the kernel's thinning of floods for it.
+//! The built-in fair queue, and the kernel's early drop of floods for it.
 
 use rig::frame::{self, Checker};
 use rig::sys::{self, TAP_FLAGS};

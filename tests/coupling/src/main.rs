@@ -1,4 +1,5 @@
-//! A verdict on the running kernel's `IFF_BACKPRESSURE`, in KTAP. `qemu/coupling` runs it in the lab.
+//! A verdict on the running kernel's `IFF_BACKPRESSURE`, in KTAP. `qemu/coupling` runs it in the
+//! lab.
 //!
 //! The kernel wakes a stopped queue from two places: from `read` for each frame, and from vhost-net
 //! for each batch. So each check runs with both as the TAP's reader.

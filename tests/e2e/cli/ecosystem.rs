@@ -1,4 +1,4 @@
-//! QEMU's conventions, systemd, libvirt, and the manual page.
+//! QEMU's conventions, systemd and libvirt.
 
 use std::fs;
 use std::os::linux::net::SocketAddrExt;
@@ -14,7 +14,6 @@ use crate::support::tools::Tool;
 
 once!(
     the_capabilities_agree_with_the_descriptor_and_override_other_options,
-    every_option_is_in_the_man_page_the_completions_and_the_manual [Tool::Man],
     systemd_accepts_the_units [Tool::Systemd],
     an_activated_backend_reports_readiness,
     the_libvirt_example_runs_a_guest [Tool::RealGuest, Tool::Libvirt],
@@ -31,24 +30,6 @@ fn the_capabilities_agree_with_the_descriptor_and_override_other_options(_: &Hos
         (code, capabilities["type"].as_str(), descriptor["type"].as_str()),
         (0, Some("net"), Some("net"))
     );
-}
-
-fn every_option_is_in_the_man_page_the_completions_and_the_manual(host: &Host) {
-    let output = |args: &str| run(&mut Backend::command(), args).1;
-    let help = ["--help", "stats --help", "set --help", "check --help"].map(output).concat();
-    let options: Vec<_> =
-        help.lines().filter_map(|line| line.strip_prefix("      --")?.split(' ').next()).collect();
-    assert!(options.len() > 25 && help.contains("Examples:"));
-
-    fs::write(host.path("page.1"), output("generate man")).unwrap();
-    fs::write(host.path("completions"), output("generate bash")).unwrap();
-    let page = host.sh("LC_ALL=C MANWIDTH=200 man --warnings --local-file page.1 2> warnings; ! grep . warnings; bash -n completions");
-    let manual = include_str!("../../../docs/usage.md").to_owned();
-    for text in
-        [page, manual, output("generate bash"), output("generate zsh"), output("generate fish")]
-    {
-        assert_eq!(options.iter().find(|option| !text.contains(**option)), None);
-    }
 }
 
 fn systemd_accepts_the_units(host: &Host) {

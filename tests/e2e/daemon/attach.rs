@@ -80,7 +80,7 @@ fn a_macvtap_carries_frames(host: &Host) {
 }
 
 /// A backend on a macvtap whose send buffer fills. Frames stay charged to it while they wait in
-/// the shaper below, which cuts up those that are larger than its burst.
+/// the shaper below, which segments those that are larger than its burst.
 pub fn with_small_send_buffer(host: &Host, options: &str) -> Backend {
     let queue = macvtap(host);
     sys::set_tap_send_buffer(&queue, 20_000);

@@ -1,4 +1,4 @@
-//! A guest that ails must not hold the sockets that also serve others.
+//! A dead or slow guest must not hold the sockets that also serve others.
 
 use std::time::Duration;
 

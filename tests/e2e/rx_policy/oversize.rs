@@ -100,11 +100,11 @@ fn a_stall_outlives_a_change_of_memory(host: &Host) {
     backend.wait_until("it resumes", |stats| !stats.is_stalled());
 }
 
-/// 51 frames fill all but one of the guest's buffers. It takes none for a second after `upset`.
+/// 51 frames fill all but one of the guest's buffers. It takes none for a second after `event`.
 fn keeps_its_frames(
     host: &Host,
     start: fn(&Host, &str) -> Backend,
-    upset: fn(&Host, &mut Backend, &Guest),
+    event: fn(&Host, &mut Backend, &Guest),
 ) {
     for features in [MODERN, MODERN - EVENT_IDX] {
         let mut backend = start(host, &lossless(""));
@@ -113,7 +113,7 @@ fn keeps_its_frames(
         let mut guest = Guest::with(&backend, driver);
         Wire::sender(TAP).unlimited().send_flow(1, 0..400, 9014);
         backend.wait_until("the ring is full", |stats| stats.sum("rx/frames") == 51);
-        upset(host, &mut backend, &guest);
+        event(host, &mut backend, &guest);
         std::thread::sleep(Duration::from_secs(1));
         assert_eq!(backend.stats().losses(), 0);
         guest.rx[0].expect(&mut Checker::default(), 400);

@@ -1,8 +1,8 @@
 //! Checked traffic both ways under random faults. `tests/soak` runs it at length.
 //!
 //! Each round starts a burst in each direction, injects a fault while they are on their way, and
-//! then settles up: every frame has arrived in order and intact, or its drop is counted. Only a ring
-//! that shrinks makes the kernel purge some, and the rig's final check shows that those never
+//! then settles up: every frame has arrived in order and intact, or its drop is counted. Only a
+//! ring that shrinks makes the kernel purge some, and the rig's final check shows that those never
 //! reached the backend.
 //!
 //! Each run and each upgrade draws its options. An upgrade would hide a leak, so the last run has

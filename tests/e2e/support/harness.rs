@@ -118,8 +118,8 @@ impl Test {
     }
 }
 
-/// Runs `body` on a new host, until it ends or the host's alarm is raised. After an alarm it is left
-/// to fail by itself, without its files.
+/// Runs `body` on a new host, until it ends or the host's alarm is raised. After an alarm it is
+/// left to fail by itself, without its files.
 pub fn verdict(
     name: &str,
     engine: &'static str,

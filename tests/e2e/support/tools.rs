@@ -28,6 +28,10 @@ pub enum Tool {
     Systemd,
     Man,
     Perf,
+    Sudo,
+    Nftables,
+    /// The Debian package of this checkout.
+    Package,
 }
 
 /// Where `qemu/setup` puts things.
@@ -36,6 +40,7 @@ pub fn fetched(path: &str) -> std::path::PathBuf {
 }
 
 pub const PROMTOOL: &str = "prometheus/usr/bin/promtool";
+pub const PACKAGE: &str = "package.deb";
 pub const FIRST_RELEASE: &str = "release-d1ea2f0/bin/vhost-user-tap";
 
 impl Need for Tool {
@@ -57,6 +62,9 @@ impl Need for Tool {
             Self::Systemd => installed("systemd-analyze"),
             Self::Perf => installed("perf"),
             Self::Man => installed("man"),
+            Self::Sudo => installed("sudo"),
+            Self::Nftables => installed("nft"),
+            Self::Package => fetched(PACKAGE).exists(),
         }
     }
 }
@@ -74,6 +82,22 @@ impl fmt::Display for Kvm {
 impl Need for Kvm {
     fn is_met(&self) -> bool {
         Tool::RealGuest.is_met() && Accelerator::best() == Accelerator::Kvm
+    }
+}
+
+/// A machine that the test may change as a whole.
+#[derive(Clone, Copy, Debug)]
+pub struct Lab;
+
+impl fmt::Display for Lab {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.write_str("lab")
+    }
+}
+
+impl Need for Lab {
+    fn is_met(&self) -> bool {
+        rig::lab::is_inside()
     }
 }
 

@@ -172,7 +172,8 @@ impl Backend {
             ("RX in the backend", sum(&["rx/taken"]), sum(&["rx/frames", "rx/held", "rx/drops"])),
             ("TX in the backend", sum(&["tx/taken"]), sum(&["tx/frames", "tx/drops"])),
         ];
-        // A macvtap counts from the guest's side, and when it queues a frame rather than on reading.
+        // A macvtap counts from the guest's side, and when it queues a frame rather than on
+        // reading.
         let name = stats.0["tap"]["name"].as_str().unwrap();
         if Path::new(&format!("/sys/class/net/{name}/tun_flags")).exists() {
             sums.push((

@@ -1,4 +1,4 @@
-//! Two guests that one UDP socket sends to, of which one ails.
+//! Two guests that one UDP socket sends to, of which one is dead or slow.
 
 use std::net::UdpSocket;
 use std::thread;
@@ -19,7 +19,7 @@ pub enum Behaviour {
     Healthy,
 }
 
-/// The first of each two is the one that ails.
+/// The first of each two is the dead or slow one.
 #[allow(missing_docs)]
 pub struct Neighbours {
     pub guests: [Guest; 2],

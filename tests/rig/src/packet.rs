@@ -46,7 +46,7 @@ pub struct Packet {
     /// A multiple of four bytes.
     pub tcp_options: Vec<u8>,
     pub checksum: Checksum,
-    /// The payload of each segment, if it is to be cut up.
+    /// The payload of each segment, if it is to be segmented.
     pub segment: Option<u16>,
     pub payload: Vec<u8>,
 }

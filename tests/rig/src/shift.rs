@@ -1,6 +1,7 @@
 //! How far a measurement has moved between two runs, and whether that is more than noise.
 
-/// The estimate of Hodges and Lehmann, which assumes no distribution and is not moved by an outlier.
+/// The estimate of Hodges and Lehmann, which assumes no distribution and is not moved by an
+/// outlier.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Shift {
     /// The median of the differences between each new and each old sample.

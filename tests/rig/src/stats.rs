@@ -16,7 +16,8 @@ impl Stats {
             .unwrap_or_else(|| panic!("no {path} in {}", self.0))
     }
 
-    /// A counter summed over the pairs, such as `rx/frames`; or a group of them, such as `rx/drops`.
+    /// A counter summed over the pairs, such as `rx/frames`; or a group of them, such as
+    /// `rx/drops`.
     #[track_caller]
     pub fn sum(&self, path: &str) -> u64 {
         let pairs = self.0["pairs"].as_array().unwrap().iter();

@@ -6,8 +6,8 @@ use rig::{Backend, Host, wait_until};
 
 on_each_qemu!(a_stream_crosses_a_migration, the_bridge_learns_where_a_silent_guest_went,);
 
-/// Without KVM, QEMU before 9.0 loses some of the guest's own writes in a migration, unless the size
-/// of its memory is no multiple of 256 KiB. See `docs/features.md`.
+/// Without KVM, QEMU before 9.0 loses some of the guest's own writes in a migration, unless the
+/// size of its memory is no multiple of 256 KiB. See `docs/features.md`.
 const MEMORY_KIB: u32 = (Config::MEMORY_MIB << 10) + 8;
 
 /// A running guest on `tap0`, and a QEMU that waits for it on `tap1`.

@@ -1,6 +1,7 @@
 //! Tests with a real Linux guest under QEMU.
 
-/// Runs each `fn(&Host, Qemu)` on both engines with the system's QEMU, and once with each later one.
+/// Runs each `fn(&Host, Qemu)` on both engines with the system's QEMU, and once with each later
+/// one.
 macro_rules! on_each_qemu {
     ($($test:ident $([$($need:expr),*])?),* $(,)?) => {$(
         register!(

@@ -1,0 +1,7 @@
+//! The manual: its recipes work as they are written, and it has no gap or dead link.
+
+mod first_vm;
+mod page;
+mod reader;
+mod recipes;
+mod reference;
