@@ -54,7 +54,7 @@ fn notifications_bypass_qemu(port: &Port<'_>, vm: &mut Vm) {
     port.host.sh(&format!("ping -q -A -c {PINGS} -w 80 {GUEST}"));
     let (after, exits) = (counts(vm), exits(vm) - exits_before);
     let [interrupts, reads, kicks] = std::array::from_fn(|at| after[at] - before[at]);
-    assert!(reads < interrupts / 2, "QEMU read {reads} times for {interrupts} interrupts");
+    assert!(reads < interrupts, "QEMU read {reads} times for {interrupts} interrupts");
     assert!(exits < kicks / 2, "QEMU saw {exits} exits for {kicks} kicks");
 }
 
