@@ -47,6 +47,7 @@ need() {
 }
 
 need_rust() {
+    need cc:gcc /usr/include/stdio.h:libc6-dev
     [[ $(cargo --version 2> /dev/null) =~ \ 1\.([0-9]+) && ${BASH_REMATCH[1]} -ge 95 ]] && return
     say "install Rust 1.95 or later first, with rustup"
     exit 1

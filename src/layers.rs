@@ -34,7 +34,7 @@ fn a_module_uses_only_those_in_the_rows_below_its_own() {
     let declared = lib.lines().filter_map(|line| line.strip_prefix("mod ")?.strip_suffix(';'));
     for module in declared.filter(|module| !matches!(*module, "layers" | "testing")) {
         let row = rows.iter().position(|row| row.contains(&module)).expect(module);
-        let allowed = [&rows[row + 1..].concat()[..], &[module]].concat();
+        let allowed = [&rows[row + 1..].concat()[..], &[module, "testing"]].concat();
         for file in files(&Path::new(env!("CARGO_MANIFEST_DIR")).join("src").join(module)) {
             let wrong = used_by(&file).into_iter().find(|used| !allowed.contains(&&**used));
             assert_eq!(wrong, None, "{}", file.display());

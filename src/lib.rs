@@ -2,14 +2,14 @@
 //! and turns congestion in the guest into backpressure on the host's qdisc.
 //!
 //! The product is the `vhost-user-tap` program, and [`run`] is all of it. A frame's path is in
-//! `worker/rx` and `worker/tx.rs`, and `docs/architecture.md` is the guide. A module uses only
+//! `worker/rx` and `worker/tx`, and `docs/architecture.md` is the guide. A module uses only
 //! those in the rows below its own, which a test checks:
 //!
 //! ```text
 //! cli
 //! daemon
 //! vhost        diagnosis
-//! worker
+//! worker       tenant
 //! offload      ring
 //! tap_io
 //! tap
@@ -43,6 +43,7 @@ mod sys;
 mod take_over;
 mod tap;
 mod tap_io;
+mod tenant;
 #[cfg(test)]
 mod testing;
 mod vhost;

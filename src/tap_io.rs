@@ -10,15 +10,16 @@ use std::fs::File;
 use std::io;
 use std::marker::PhantomData;
 use std::ops::Range;
-use std::os::fd::{AsRawFd, RawFd};
+use std::os::fd::{AsFd, AsRawFd, RawFd};
 use std::sync::Arc;
 
 use io_uring::register::Restriction;
 use io_uring::{IoUring, opcode, squeue, types};
 use nix::errno::Errno;
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use vm_memory::VolatileSlice;
 
-use crate::tap;
+use crate::tap::SendBuffer;
 
 /// The most frames per system call: vhost-net's `VHOST_NET_BATCH`, and the budget of a NAPI poll.
 pub const MAX_BATCH: u8 = 64;
@@ -64,11 +65,12 @@ enum Direction {
 pub struct QueueIo {
     file: Arc<File>,
     uring: Option<IoUring>,
-    /// A write in the middle of a batch could then fail and be overtaken, so writes go one by one.
-    writes_can_block: bool,
+    pub send_buffer: SendBuffer,
     buffers: Vec<libc::iovec>,
     /// Each frame's part of `buffers`.
     frames: Vec<Range<usize>>,
+    /// With a send buffer, the most that each frame may be charged.
+    charges: Vec<usize>,
     outcomes: Vec<Outcome>,
 }
 
@@ -76,30 +78,27 @@ impl QueueIo {
     pub fn new(file: Arc<File>, engine: Engine) -> io::Result<Self> {
         Ok(Self {
             uring: (engine == Engine::Uring).then(|| restricted_uring(&file)).transpose()?,
-            writes_can_block: tap::writes_can_block(&file),
+            send_buffer: SendBuffer::Unlimited,
             file,
             buffers: Vec::with_capacity(1024),
             frames: Vec::with_capacity(MAX_BATCH.into()),
+            charges: Vec::with_capacity(MAX_BATCH.into()),
             outcomes: Vec::with_capacity(MAX_BATCH.into()),
         })
-    }
-
-    /// Whether the device may take only the first writes of a batch.
-    pub fn writes_can_block(&self) -> bool {
-        self.writes_can_block
     }
 
     pub fn batch<'memory>(&mut self) -> Batch<'_, 'memory> {
         self.buffers.clear();
         self.frames.clear();
+        self.charges.clear();
         self.outcomes.clear();
         Batch { io: self, memory: PhantomData }
     }
 
-    /// Stops after the first request that would block.
+    /// Runs the requests that have no outcome yet, and stops after the first that would block.
     fn run_plain(&mut self, direction: Direction) {
         let fd = self.file.as_raw_fd();
-        for frame in &self.frames {
+        for frame in &self.frames[self.outcomes.len()..] {
             let buffers = &self.buffers[frame.clone()];
             let count = libc::c_int::try_from(buffers.len()).unwrap_or(libc::c_int::MAX);
             // SAFETY: `Batch` borrows the memory of every buffer. It is volatile memory, which
@@ -121,14 +120,40 @@ impl QueueIo {
     }
 
     fn run(&mut self, direction: Direction) -> io::Result<&[Outcome]> {
-        let batched =
-            self.frames.len() > 1 && !(direction == Direction::Write && self.writes_can_block);
-        let Some(uring) = self.uring.as_mut().filter(|_| batched) else {
-            self.run_plain(direction);
-            return Ok(&self.outcomes);
+        while let count @ 2.. = self.requests_for_uring(direction) {
+            self.run_uring(direction, count)?;
+            if self.outcomes.last() == Some(&Err(Errno::EAGAIN)) {
+                return Ok(&self.outcomes);
+            }
+        }
+        self.run_plain(direction);
+        Ok(&self.outcomes)
+    }
+
+    /// How many of the next requests may go in one call. A write that fails for want of room there
+    /// could be overtaken by the next, so those are only writes that cannot.
+    fn requests_for_uring(&self, direction: Direction) -> usize {
+        let frames = &self.frames[self.outcomes.len()..];
+        let is_writable = || {
+            let mut queue = [PollFd::new(self.file.as_fd(), PollFlags::POLLOUT)];
+            poll(&mut queue, PollTimeout::ZERO).is_ok() && queue[0].all() == Some(true)
         };
+        match (direction, self.send_buffer) {
+            _ if self.uring.is_none() => 0,
+            (Direction::Read, _) | (_, SendBuffer::Unlimited) => frames.len(),
+            (Direction::Write, buffer) => {
+                match buffer.frames_that_fit(&self.charges[self.outcomes.len()..]) {
+                    count @ 2.. if is_writable() => count,
+                    _ => 0,
+                }
+            }
+        }
+    }
+
+    fn run_uring(&mut self, direction: Direction, count: usize) -> io::Result<()> {
+        let (uring, start) = (self.uring.as_mut().expect("a ring"), self.outcomes.len());
         let mut submissions = uring.submission();
-        for (frame, index) in self.frames.iter().zip(0..) {
+        for (frame, index) in self.frames[start..][..count].iter().zip(start as u64..) {
             let entry = request(direction, &self.buffers[frame.clone()]).user_data(index);
             // SAFETY: `Batch` borrows the memory of every buffer, and this function returns only
             // when every request has completed, or with the ring that holds them closed.
@@ -136,8 +161,8 @@ impl QueueIo {
         }
         drop(submissions);
 
-        self.outcomes.resize(self.frames.len(), Err(Errno::EAGAIN));
-        let mut pending = self.frames.len();
+        self.outcomes.resize(start + count, Err(Errno::EAGAIN));
+        let mut pending = count;
         while pending > 0 {
             match uring.submit_and_wait(pending) {
                 Err(error) if error.kind() != io::ErrorKind::Interrupted => {
@@ -154,7 +179,7 @@ impl QueueIo {
                 pending -= 1;
             }
         }
-        Ok(&self.outcomes)
+        Ok(())
     }
 }
 
@@ -184,7 +209,9 @@ impl<'io, 'memory> Batch<'io, 'memory> {
     pub fn push(&mut self, parts: impl IntoIterator<Item = VolatileSlice<'memory>>) {
         assert!(self.io.frames.len() < MAX_BATCH.into());
         let start = self.io.buffers.len();
+        let (mut first, mut len) = (None, 0);
         for part in parts {
+            (first, len) = (first.or(Some(part)), len + part.len());
             let base = part.ptr_guard_mut().as_ptr().cast();
             match self.io.buffers[start..].last_mut() {
                 // Guests allocate their buffers from larger blocks, and the kernel copies one
@@ -196,6 +223,9 @@ impl<'io, 'memory> Batch<'io, 'memory> {
             }
         }
         self.io.frames.push(start..self.io.buffers.len());
+        if self.io.send_buffer != SendBuffer::Unlimited {
+            self.io.charges.push(SendBuffer::charge(first, len));
+        }
     }
 
     /// The outcomes may end early, after an `EAGAIN`; and a frame may follow an `EAGAIN`.
@@ -205,11 +235,12 @@ impl<'io, 'memory> Batch<'io, 'memory> {
 
     /// The outcomes end early if the TAP has no room; the rest was not written.
     pub fn write(self) -> io::Result<&'io [Outcome]> {
-        let can_block = self.io.writes_can_block;
-        Ok(match self.io.run(Direction::Write)? {
-            [written @ .., Err(Errno::EAGAIN)] if can_block => written,
-            outcomes => outcomes,
-        })
+        let can_block = self.io.send_buffer != SendBuffer::Unlimited;
+        let mut outcomes = self.io.run(Direction::Write)?;
+        while let ([written @ .., Err(Errno::EAGAIN)], true) = (outcomes, can_block) {
+            outcomes = written;
+        }
+        Ok(outcomes)
     }
 }
 

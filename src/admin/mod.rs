@@ -18,6 +18,7 @@ use nix::unistd::Uid;
 use serde::{Deserialize, Serialize};
 
 use crate::rate_limit::LimitChanges;
+use crate::sys;
 
 /// How long the backend waits for each step of whoever asks. Its control thread is held up
 /// meanwhile.
@@ -76,7 +77,7 @@ pub fn set_timeout(socket: &UnixStream, timeout: Duration) -> io::Result<()> {
     socket.set_write_timeout(Some(timeout))
 }
 
-fn peer(socket: &UnixStream) -> io::Result<UnixCredentials> {
+pub fn peer(socket: &UnixStream) -> io::Result<UnixCredentials> {
     Ok(getsockopt(socket, sockopt::PeerCredentials)?)
 }
 
@@ -101,12 +102,13 @@ pub fn ask(
     stats_socket: Option<&Path>,
     request: &Request,
 ) -> Result<(UnixStream, Uid), Error> {
-    let socket = UnixStream::connect(admin_path(socket_path)).map_err(|source| {
+    let connect = |path: &Path| sys::with_short_path(path, |path| UnixStream::connect(path));
+    let socket = connect(&admin_path(socket_path)).map_err(|source| {
         let (path, stats) =
             (socket_path.into(), stats_socket.map_or(stats_path(socket_path), Into::into));
         match source.kind() {
             io::ErrorKind::PermissionDenied => Error::NotAdmin(path),
-            _ if UnixStream::connect(stats).is_ok() => Error::TooOld(path),
+            _ if connect(&stats).is_ok() => Error::TooOld(path),
             _ => Error::NoBackend { path, source },
         }
     })?;

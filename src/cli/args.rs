@@ -11,7 +11,7 @@ use macaddr::MacAddr6;
 use nix::unistd::Gid;
 
 use super::offloads::{self, OffloadList};
-use super::rates::RateArgs;
+use super::rates::{self, RateArgs, Sndbuf};
 use super::values::{self, CpuList, Timeout};
 use crate::daemon::{Config, Endpoint};
 use crate::rx_policy::LimitMode;
@@ -64,6 +64,9 @@ pub enum Command {
     Set(SetArgs),
     /// Say whether backpressure works on this host and device; changes nothing
     Check(CheckArgs),
+    /// Make a tenant's TAP, filter its addresses and put it on its bridge, as the variables BRIDGE,
+    /// MAC and ADDRESSES say; the systemd unit runs this
+    Prepare(PrepareArgs),
     /// Print the man page or a shell's completions
     Generate {
         /// What to print
@@ -118,6 +121,19 @@ pub struct CheckArgs {
     /// Print JSON
     #[arg(long)]
     pub json: bool,
+    /// Be a health check: also fail on all that breaks the card, or makes it lose frames
+    #[arg(long)]
+    pub strict: bool,
+}
+
+#[derive(Debug, Args)]
+pub struct PrepareArgs {
+    /// The device, which is made if it does not exist
+    #[arg(long, value_name = "NAME", value_parser = values::device_name)]
+    pub tap: String,
+    /// The rules for nftables
+    #[arg(long, value_name = "PATH", default_value = "/usr/share/vhost-user-tap/tenant.nft")]
+    pub rules: PathBuf,
 }
 
 #[derive(Clone, Copy, Debug, ValueEnum)]
@@ -210,6 +226,9 @@ pub struct ServeArgs {
     stall_timeout: Timeout,
     #[command(flatten)]
     rates: RateArgs,
+    /// Hold the guest back while a pair's frames take this much memory in the host, such as 256kb
+    #[arg(long, value_name = "SIZE", default_value = "off", value_parser = rates::sndbuf)]
+    sndbuf: Sndbuf,
 
     /// How the TAP is read and written: auto is uring where that works
     #[arg(long, value_name = "MODE", ignore_case = true, default_value = "auto")]
@@ -272,6 +291,7 @@ impl ServeArgs {
             mac: self.mac.map(MacAddr6::into_array),
             take_over: self.take_over,
             rates: self.rates.changes(),
+            sndbuf: self.sndbuf.0,
             sandbox: self.sandbox == Toggle::On,
         })
     }

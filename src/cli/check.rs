@@ -11,15 +11,20 @@ use crate::diagnosis::{self, Finding, Severity};
 use crate::logging::printable;
 use crate::tap::Holders;
 
-/// Fails only where backpressure cannot work.
+/// Fails where backpressure cannot work, and with `--strict` wherever the card is not healthy.
 pub fn show(args: &CheckArgs) -> io::Result<ExitCode> {
-    let findings =
+    let mut findings =
         diagnosis::of_name(&args.tap, |socket| fleet::fetch(socket, fleet::TIMEOUT / 5))?;
+    let pid = Holders::of(&args.tap).backend_pid();
+    if args.strict && pid.is_none() {
+        findings.push(diagnosis::no_backend(&args.tap));
+    }
+    let healthy = findings.iter().all(|finding| finding.harmless);
     let works = findings.iter().all(|finding| finding.severity != Severity::Problem);
     let mut text = String::new();
     if args.json {
-        let (tap, pid) = (&args.tap, Holders::of(&args.tap).backend_pid());
-        let json = json!({ "tap": tap, "works": works, "backend_pid": pid, "findings": findings });
+        let json =
+            json!({ "tap": args.tap, "works": works, "backend_pid": pid, "findings": findings });
         text = format!("{json:#}\n");
     } else {
         for Finding { severity, message, fix, .. } in &findings {
@@ -33,10 +38,14 @@ pub fn show(args: &CheckArgs) -> io::Result<ExitCode> {
             false => "cannot work",
         };
         text += &format!("{}: backpressure {verdict}\n", args.tap);
+        if args.strict {
+            text += &format!("{}: {}healthy\n", args.tap, if healthy { "" } else { "not " });
+        }
     }
+    let passes = if args.strict { healthy } else { works };
     match io::stdout().write_all(text.as_bytes()) {
         // A reader that has seen enough does not change the verdict.
         Err(error) if error.kind() != io::ErrorKind::BrokenPipe => Err(error),
-        _ => Ok(if works { ExitCode::SUCCESS } else { ExitCode::FAILURE }),
+        _ => Ok(if passes { ExitCode::SUCCESS } else { ExitCode::FAILURE }),
     }
 }

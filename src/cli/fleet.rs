@@ -14,6 +14,7 @@ use nix::sys::socket::{self, AddressFamily, SockFlag, SockType, UnixAddr};
 use super::args::StatsArgs;
 use crate::admin::stats_path;
 use crate::stats::Report;
+use crate::sys;
 
 /// How long the only backend may take to answer. It may be waiting 10 s for a worker that hangs.
 pub const TIMEOUT: Duration = Duration::from_secs(15);
@@ -77,7 +78,9 @@ fn connect(path: &Path, timeout: Duration) -> io::Result<UnixStream> {
     let socket = UnixStream::from(socket);
     socket.set_write_timeout(Some(timeout))?;
     socket.set_read_timeout(Some(timeout))?;
-    socket::connect(socket.as_raw_fd(), &UnixAddr::new(path)?)?;
+    sys::with_short_path(path, |path| {
+        Ok(socket::connect(socket.as_raw_fd(), &UnixAddr::new(path)?)?)
+    })?;
     Ok(socket)
 }
 

@@ -22,8 +22,8 @@ use std::process::ExitCode;
 use clap::{CommandFactory, Parser};
 
 use crate::logging::{LogWriter, printable};
-use crate::{admin, daemon};
-use args::{Artefact, Cli, Command};
+use crate::{admin, daemon, tenant};
+use args::{Artefact, Cli, Command, PrepareArgs};
 
 const NAME: &str = env!("CARGO_PKG_NAME");
 const USAGE_ERROR: u8 = 2;
@@ -61,9 +61,16 @@ fn execute(cli: Cli, args: &[OsString]) -> Result<ExitCode, Box<dyn Error>> {
         Some(Command::Stats(args)) => stats::show(&args)?,
         Some(Command::Set(args)) => admin::set_limits(&args.socket_path, args.rates.changes())?,
         Some(Command::Check(args)) => return Ok(check::show(&args)?),
+        Some(Command::Prepare(args)) => prepare(&args)?,
         Some(Command::Generate { artefact }) => generate(artefact)?,
     }
     Ok(ExitCode::SUCCESS)
+}
+
+fn prepare(args: &PrepareArgs) -> Result<(), Box<dyn Error>> {
+    let text = |text: OsString| text.to_string_lossy().into_owned();
+    let variables = std::env::vars_os().map(|(key, value)| (text(key), text(value)));
+    Ok(tenant::prepare(&args.tap, &Vec::from_iter(variables), &std::path::absolute(&args.rules)?)?)
 }
 
 fn report(error: Box<dyn Error>) -> ExitCode {

@@ -45,6 +45,7 @@ pub struct Config {
     pub sandbox: bool,
     pub take_over: bool,
     pub rates: LimitChanges,
+    pub sndbuf: Option<u32>,
 }
 
 impl Config {

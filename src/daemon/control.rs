@@ -1,7 +1,7 @@
 //! The control thread's loop: signals, the front end, changes in the workers and the link, and
 //! readers of statistics.
 //!
-//! Invariant: it waits only in `poll`, or with a timeout, so no peer can keep it from the others.
+//! Invariant: it waits only in `poll`, or for a bounded time, so no peer can keep it from the others.
 
 use std::io::{self, Write};
 use std::os::fd::AsFd;
@@ -17,7 +17,7 @@ use nix::unistd::Uid;
 
 use super::error::Error;
 use super::socket::{FrontEnds, Listener, Sockets};
-use crate::rate_limit::Limits;
+use crate::rate_limit::{LimitChanges, Limits};
 use crate::rx_policy::Rules;
 use crate::stats::{Modes, Report};
 use crate::vhost::{Connection, Device, Progress};
@@ -32,9 +32,13 @@ pub struct Control {
     pub device: Device,
     pub sockets: Sockets,
     pub connection: Option<Connection>,
+    /// The process of the present or the last front end.
+    last_front_end: Option<i32>,
     pub user: Uid,
     modes: Modes,
     rules: Rules,
+    /// What the options said, whatever `set` has changed since.
+    pub rate_options: LimitChanges,
     started: Instant,
     /// That of the backends whose counters this one carries on.
     pub earlier_uptime: Duration,
@@ -63,6 +67,7 @@ impl Control {
         device: Device,
         modes: Modes,
         rules: Rules,
+        rate_options: LimitChanges,
         sockets: Sockets,
         signals: SignalFd,
         status_event: Arc<EventFd>,
@@ -71,9 +76,11 @@ impl Control {
             device,
             sockets,
             connection: None,
+            last_front_end: None,
             user: Uid::effective(),
             modes,
             rules,
+            rate_options,
             started: Instant::now(),
             earlier_uptime: Duration::ZERO,
             signals,
@@ -86,6 +93,11 @@ impl Control {
 
     pub fn uptime(&self) -> Duration {
         self.earlier_uptime.saturating_add(self.started.elapsed())
+    }
+
+    pub fn set_connection(&mut self, connection: Option<Connection>) {
+        self.last_front_end = connection.as_ref().and_then(Connection::pid).or(self.last_front_end);
+        self.connection = connection;
     }
 
     /// Resumes the paused workers.
@@ -196,7 +208,12 @@ impl Control {
         match self.sockets.front_ends.next().and_then(|stream| stream.map(session).transpose()) {
             Ok(connection) => {
                 self.front_end_blocked = false;
-                self.connection = connection;
+                let last = self.last_front_end;
+                self.set_connection(connection);
+                // A guest can make its front end reconnect, and must gain nothing by that.
+                if self.last_front_end != last {
+                    self.device.forget_debts();
+                }
                 if self.connection.is_some() {
                     self.device.stats.connections += 1;
                     self.device.notices.info(format_args!("a front end connected"));
@@ -254,7 +271,7 @@ impl Control {
             modes: modes_under(&self.modes, self.rules, &self.device.limits),
             front_end: self.connection.as_ref().map(Connection::summary),
             control: self.device.control_stats(),
-            tap: self.device.tap_stats()?,
+            tap: self.device.tap_stats(),
             pairs: self.device.pair_stats(),
         };
         let json = serde_json::to_vec(&report).map_err(io::Error::from)?;
@@ -269,8 +286,9 @@ impl Control {
 
 /// Adds to `modes` those that follow the limits on rates.
 pub fn modes_under(modes: &Modes, rules: Rules, limits: &Limits) -> Modes {
+    let rates = limits.directions().map(|buckets| buckets.rates());
     let [rate_to_guest, rate_from_guest] =
-        limits.rates().map(|rate| rate.as_ref().map(ToString::to_string));
+        rates.map(|rates| rates.0.first().map(|_| rates.to_string()));
     let aqm = if rules.queues(rate_to_guest.is_some()) { "fq-codel" } else { "off" }.into();
     Modes { aqm, rate_to_guest, rate_from_guest, ..modes.clone() }
 }

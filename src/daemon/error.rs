@@ -13,7 +13,7 @@ pub enum Error {
     #[error("{0} exists and is not a socket; remove it, or choose another path")]
     NotASocket(PathBuf),
     #[error(
-        "cannot listen on {path}: {source}; choose a path of up to 101 bytes in a directory that this user may write to"
+        "cannot listen on {path}: {source}; choose a path of up to 107 bytes in a directory that this user may write to"
     )]
     Listen { path: PathBuf, source: io::Error },
     #[error(

@@ -39,6 +39,7 @@ const ALLOWED: &[libc::c_long] = &[
     libc::SYS_setsockopt,
     libc::SYS_getsockopt,
     libc::SYS_ppoll,
+    libc::SYS_clock_nanosleep,
     libc::SYS_close,
     libc::SYS_fstat,
     libc::SYS_newfstatat,

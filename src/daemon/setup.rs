@@ -41,12 +41,13 @@ pub fn start(
     tap.dry_run(&config.queueing)?;
     let engine = engine(config, &tap)?;
     tap.prepare()?;
+    tap.set_send_buffer(config.sndbuf)?;
     let (settings, card) = resolve(config, &tap, engine)?;
     let (short_ring, bring_up) =
         (settings.rules.backlog == Backlog::Qdisc, matches!(config.tap, Source::Named { .. }));
     tap.configure(&config.queueing, short_ring, bring_up)?;
 
-    let mut control = assemble(config, sockets, tap, card, &settings, signals, None)?;
+    let mut control = assemble(config, sockets, tap, card, &settings, signals, &config.rates)?;
     control.resume()?;
     close_sandbox(config, &control)?;
     control.sockets.manager.notify("READY=1");
@@ -65,10 +66,10 @@ pub fn assemble(
     card: Card,
     settings: &Settings,
     signals: SignalFd,
-    inherited_rates: Option<LimitChanges>,
+    rates: &LimitChanges,
 ) -> Result<Control, Error> {
     let mut limits = Limits::default();
-    inherited_rates.iter().chain([&config.rates]).for_each(|changes| changes.apply(&mut limits));
+    rates.apply(&mut limits);
     let modes = modes(config, settings, tap.backpressure() == Backpressure::On);
     log_start(&tap, &modes_under(&modes, settings.rules, &limits))?;
     if config.sandbox {
@@ -86,6 +87,7 @@ pub fn assemble(
         Device::new(tap, card, workers, settings.coalescing, limits),
         modes,
         settings.rules,
+        config.rates.clone(),
         sockets,
         signals,
         status_event,
@@ -182,6 +184,7 @@ fn modes(config: &Config, settings: &Settings, backpressure: bool) -> Modes {
         batch: settings.rules.batch,
         sandbox: config.sandbox,
         coalesce: config.coalesce,
+        sndbuf: config.sndbuf,
         ..Modes::default()
     }
 }

@@ -9,7 +9,7 @@ use std::io::{self, ErrorKind};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{FileTypeExt, MetadataExt, PermissionsExt, lchown};
-use std::os::unix::net::{UnixDatagram, UnixListener, UnixStream};
+use std::os::unix::net::{SocketAddr, UnixDatagram, UnixListener, UnixStream};
 use std::path::{Path, PathBuf};
 
 use nix::errno::Errno;
@@ -22,7 +22,7 @@ use super::config::{Config, Endpoint};
 use super::error::Error;
 use super::service_manager::ServiceManager;
 use crate::admin::{Files, admin_path, stats_path};
-use crate::sys::Inherited;
+use crate::sys::{self, Inherited};
 use crate::take_over::{SavedListener, SavedSockets};
 
 /// A listening socket. If it made its file, it removes it again.
@@ -44,7 +44,7 @@ impl Listener {
             }
             // A datagram cannot connect to a live stream socket either, but fails differently; and
             // so its owner is not bothered by a connection.
-            match UnixDatagram::unbound().and_then(|probe| probe.connect(path)) {
+            match sys::with_short_path(path, |path| UnixDatagram::unbound()?.connect(path)) {
                 Err(error) if error.kind() == ErrorKind::ConnectionRefused => {
                     fs::remove_file(path).map_err(failed)?
                 }
@@ -55,7 +55,7 @@ impl Listener {
             }
         }
         let mask = umask(Mode::from_bits_truncate(0o177));
-        let socket = UnixListener::bind(path);
+        let socket = sys::bind_any_path(path);
         umask(mask);
         let socket = socket.map_err(failed)?;
         let listener = Self {
@@ -146,7 +146,12 @@ impl FrontEnds {
         inherited: &mut Inherited,
     ) -> Result<Self, Error> {
         match endpoint {
-            Endpoint::Listen(path) => Listener::bind(path, group).map(Self::Listening),
+            Endpoint::Listen(path) => {
+                // A front end can connect only to a path that fits an address.
+                let fits = SocketAddr::from_pathname(path);
+                fits.map_err(|source| Error::Listen { path: path.clone(), source })?;
+                Listener::bind(path, group).map(Self::Listening)
+            }
             Endpoint::Connect(path) => Ok(Self::Connecting(path.clone())),
             Endpoint::Inherited(fd) => inherited
                 .take(*fd)

@@ -16,7 +16,7 @@ use super::error::Error;
 use super::setup;
 use super::socket::Sockets;
 use crate::admin::{self, Files};
-use crate::rate_limit::{Bucket, LimitChanges, RateSetting};
+use crate::rate_limit::{LimitChanges, Rates};
 use crate::take_over::{ControlState, DataState, Predecessor, Successor, VERSION};
 use crate::tap::{Source, Tap};
 use crate::vhost::{Connection, DeviceControl, Scope};
@@ -39,8 +39,7 @@ pub fn hand_over(
     }
 
     let pairs = control.device.take_snapshot()?;
-    let debt = |bucket: Option<&Bucket>| Some(bucket?.debt(Instant::now()));
-    let debts = control.device.limits.buckets().map(|bucket| debt(bucket).unwrap_or_default());
+    let debts = control.device.limits.directions().map(|buckets| buckets.debts(Instant::now()));
     let state = DataState { pairs, debts };
     if let Err(error) = successor.send_data_state(&state) {
         control.device.restore_snapshot(state.pairs)?;
@@ -55,8 +54,6 @@ pub fn hand_over(
 
 fn save(control: &Control) -> io::Result<(ControlState, Files)> {
     let mut files = Files::default();
-    let [to_guest, from_guest] =
-        control.device.limits.rates().map(|rate| rate.map(RateSetting::Limit));
     let connection = control.connection.as_ref();
     let state = ControlState {
         version: VERSION,
@@ -64,7 +61,8 @@ fn save(control: &Control) -> io::Result<(ControlState, Files)> {
         sockets: control.sockets.save(&mut files)?,
         device: control.device.save(&mut files)?,
         connection: connection.map(|connection| connection.save(&mut files)).transpose()?,
-        limits: LimitChanges { to_guest, from_guest },
+        limits: control.device.limits.as_changes(),
+        rate_options: Some(control.rate_options.clone()),
     };
     Ok((state, files))
 }
@@ -80,15 +78,15 @@ pub fn take_over(config: &Config, path: &Path, signals: SignalFd) -> Result<Cont
         log::info!("the TAP's ring and qdisc stay as they are; only a restart changes them");
     }
     let (settings, card) = setup::resolve(config, &tap, setup::engine(config, &tap)?)?;
-    let mut control =
-        setup::assemble(config, sockets, tap, card, &settings, signals, Some(state.limits))?;
+    let rates = choose_rates(&config.rates, &state);
+    let mut control = setup::assemble(config, sockets, tap, card, &settings, signals, &rates)?;
     let restore = |saved| Connection::restore(saved, &mut files, control.device.new_session());
-    control.connection =
-        state.connection.as_ref().map(restore).transpose().map_err(admin::Error::Io)?;
+    let connection = state.connection.as_ref().map(restore).transpose();
+    control.set_connection(connection.map_err(admin::Error::Io)?);
     setup::close_sandbox(config, &control)?;
 
     // From here to `resume`, no frame moves.
-    restore_data(&mut control, predecessor.receive_data_state()?, state.limits)?;
+    restore_data(&mut control, predecessor.receive_data_state()?, &state.limits)?;
     // Later, a signal would end the only backend that is left.
     if control.has_signal() {
         return Err(Error::Interrupted);
@@ -96,7 +94,7 @@ pub fn take_over(config: &Config, path: &Path, signals: SignalFd) -> Result<Cont
     predecessor.commit()?;
     control.sockets.set_owns_files(true);
     control.earlier_uptime = state.uptime;
-    control.device.take_ownership(state.device)?;
+    control.device.take_ownership(state.device, config.sndbuf)?;
     control.resume()?;
     // There need not be anyone who reads it.
     let _ = writeln!(io::stdout(), "{}", std::process::id());
@@ -113,17 +111,41 @@ fn check_same_device(config: &Config, tap: &Tap) -> Result<(), Error> {
     }
 }
 
+/// The limits in force stay, since `set` may have chosen them. Only an option that differs from the
+/// predecessor's own replaces them. Version 1 does not say what its own were.
+fn choose_rates(options: &LimitChanges, state: &ControlState) -> LimitChanges {
+    let choose = |direction: usize, name: &str| {
+        let in_force = state.limits.directions()[direction].cloned().unwrap_or_default();
+        let earlier = state.rate_options.as_ref().and_then(|own| own.directions()[direction]);
+        match options.directions()[direction] {
+            Some(option) if *option == in_force => {}
+            Some(option) if Some(option) != earlier => {
+                log::info!("{name} {option} is new, and replaces the limit {in_force}");
+                return option.clone();
+            }
+            Some(option) => {
+                log::info!("the limit {in_force} from `set` stays, since {name} is still {option}")
+            }
+            None if in_force == Rates::default() => {}
+            None => log::info!("the limit {in_force} stays, since there is no {name}"),
+        }
+        in_force
+    };
+    let (to_guest, from_guest) = (choose(0, "--rate-to-guest"), choose(1, "--rate-from-guest"));
+    LimitChanges { to_guest: Some(to_guest), from_guest: Some(from_guest) }
+}
+
 /// `limits` are the predecessor's. As with `set`, another rate starts without a debt.
 fn restore_data(
     control: &mut Control,
     state: DataState,
-    limits: LimitChanges,
+    limits: &LimitChanges,
 ) -> Result<(), Error> {
     control.device.restore_snapshot(state.pairs)?;
-    let earlier = [limits.to_guest, limits.from_guest].into_iter().zip(state.debts);
-    for (bucket, (setting, debt)) in control.device.limits.buckets().into_iter().zip(earlier) {
-        if let Some(same) = bucket.filter(|new| setting == Some(RateSetting::Limit(new.rate))) {
-            same.reserve(debt, Instant::now());
+    let earlier = limits.directions().into_iter().zip(state.debts);
+    for (buckets, (rates, debts)) in control.device.limits.directions().into_iter().zip(earlier) {
+        if rates == Some(&buckets.rates()) {
+            buckets.add_debts(&debts, Instant::now());
         }
     }
     Ok(())

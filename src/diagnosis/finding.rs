@@ -24,6 +24,8 @@ pub struct Finding {
     pub message: String,
     pub fix: String,
     pub blocks_traffic: bool,
+    /// The card and its backpressure work all the same, so `check --strict` passes.
+    pub harmless: bool,
 }
 
 impl Display for Finding {
@@ -39,11 +41,17 @@ pub fn problem(id: &'static str, message: impl Into<String>, fix: impl Into<Stri
         message: message.into(),
         fix: fix.into(),
         blocks_traffic: false,
+        harmless: false,
     }
 }
 
 pub fn advice(id: &'static str, message: impl Into<String>, fix: impl Into<String>) -> Finding {
     Finding { severity: Severity::Advice, ..problem(id, message, fix) }
+}
+
+/// Advice about something that costs only delay or CPU time.
+pub fn tuning(id: &'static str, message: impl Into<String>, fix: impl Into<String>) -> Finding {
+    Finding { harmless: true, ..advice(id, message, fix) }
 }
 
 /// Advice about something that lets no frame through.

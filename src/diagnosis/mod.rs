@@ -16,7 +16,7 @@ use std::{fs, io};
 use nix::unistd::{Gid, getegid, geteuid, getgroups};
 
 pub use self::finding::{Finding, Severity};
-use self::finding::{advice, is_privileged, obstacle, problem, quoted};
+use self::finding::{advice, is_privileged, obstacle, problem, quoted, tuning};
 use crate::netlink::{Kind, Link, Netlink};
 use crate::stats::Report;
 use crate::tap::{self, Backpressure, Flags, Holders, STOCK_RING, Tap, clone_device};
@@ -92,8 +92,13 @@ pub fn of_name(
                 foreign = 0;
             }
             findings.extend(device(&netlink, &link, foreign, backpressure)?);
+            findings.extend(path::filter(&link));
             findings.extend(path::to_host(&netlink, &link)?);
-            findings.extend(holders.stats_socket().and_then(|socket| path::to_guest(ask(&socket))));
+            let report = holders.stats_socket().map(|socket| ask(&socket));
+            if report.iter().flatten().any(|report| report.modes.sndbuf.is_some()) {
+                findings.extend(path::from_guest(&netlink, &link)?);
+            }
+            findings.extend(report.and_then(path::to_guest));
         }
     }
     Ok(findings)
@@ -107,8 +112,13 @@ pub fn of_open_device(tap: &Tap) -> io::Result<Vec<Finding>> {
     device(&netlink, &link, foreign_queues, tap.backpressure())
 }
 
+pub fn no_backend(name: &str) -> Finding {
+    let fix = format!("sudo systemctl start {}", quoted(&format!("vhost-user-tap@{name}")));
+    obstacle("no_backend", format!("no backend is seen to serve {name}"), fix)
+}
+
 pub fn no_uring(error: &io::Error) -> Finding {
-    advice(
+    tuning(
         "no_io_uring",
         format!("io_uring cannot be used ({error}), so each frame costs a system call"),
         "sudo sysctl kernel.io_uring_disabled=0, allow io_uring in the container, or use a newer kernel",
@@ -128,6 +138,13 @@ fn device(
             "link_down",
             format!("{name} is down"),
             format!("sudo ip link set {word} up"),
+        ));
+    }
+    if link.kind == Kind::Macvtap && !link.all_multicast {
+        findings.push(advice(
+            "no_multicast",
+            format!("{name} passes the guest no multicast of its own choice, which IPv6 needs"),
+            format!("sudo ip link set {word} allmulticast on"),
         ));
     }
     if link.kind != Kind::Tap {
@@ -194,6 +211,8 @@ fn permission(name: &str, link: Option<&Link>) -> Option<Finding> {
             format!("{name} does not exist, and this user may not create it"),
             create,
         )),
+        // Whoever has it open has had the permission.
+        Some(link) if link.open_queues > 0 => None,
         Some(link) => {
             let allowed = link.owner.is_none_or(|owner| owner == geteuid().as_raw())
                 && link.group.is_none_or(|group| in_group(group.into()));

@@ -1,12 +1,15 @@
-//! What keeps frames from reaching a TAP, and from there the guest.
+//! What keeps frames from reaching a TAP, and from there the guest; and what is amiss on their way
+//! from the guest.
 
-use std::io;
+use std::{fs, io};
 
 use netlink_packet_route::link::BridgePortState;
 
-use super::finding::{Finding, advice, obstacle, quoted};
+use super::finding::{Finding, advice, is_privileged, obstacle, quoted};
 use crate::netlink::{Kind, Link, Netlink};
 use crate::stats::Report;
+use crate::tap::Origin;
+use crate::tenant;
 
 pub fn to_host(netlink: &Netlink, link: &Link) -> io::Result<Option<Finding>> {
     if link.kind != Kind::Tap || !link.up {
@@ -50,6 +53,44 @@ fn port(link: &Link, bridge: &Link) -> Option<Finding> {
         link.port_state_name()?
     );
     Some(obstacle("port_not_forwarding", message, fix))
+}
+
+pub fn filter(link: &Link) -> Option<Finding> {
+    let filtered = Origin::of(link) == Some(Origin::Filtered);
+    (filtered && is_privileged() && !tenant::has_filter(&link.name)).then(|| {
+        let message =
+            format!("the filter on {} is gone, so its tenant can forge addresses", link.name);
+        let unit = quoted(&format!("vhost-user-tap@{}", link.name));
+        advice("no_filter", message, format!("sudo systemctl reload {unit}"))
+    })
+}
+
+/// What frees a frame's charge before it reaches its queue, and so defeats `--sndbuf`. The kernel's
+/// `ip_rcv_core` orphans each frame that IP takes in, and `br_netfilter` drops the owner too.
+pub fn from_guest(netlink: &Netlink, link: &Link) -> io::Result<Option<Finding>> {
+    let filters = |hook: &&str| {
+        let setting = fs::read_to_string(format!("/proc/sys/net/bridge/bridge-nf-call-{hook}"));
+        setting.is_ok_and(|setting| setting.trim() != "0")
+    };
+    let hooks = Vec::from_iter(["iptables", "ip6tables"].into_iter().filter(filters));
+    let (name, word) = (&link.name, quoted(&link.name));
+    Ok(match netlink.controller_of(link)? {
+        None if link.kind == Kind::Tap => Some(advice(
+            "sndbuf_routed",
+            format!("{name} is on no bridge, and --sndbuf cannot hold back frames that are routed"),
+            format!("sudo ip link set {word} master BRIDGE"),
+        )),
+        Some(bridge) if !hooks.is_empty() => Some(advice(
+            "sndbuf_br_netfilter",
+            format!("br_netfilter handles {}, so --sndbuf cannot hold the guest back", bridge.name),
+            hooks
+                .iter()
+                .fold("unless a firewall relies on it: sudo sysctl".to_owned(), |fix, hook| {
+                    format!("{fix} net.bridge.bridge-nf-call-{hook}=0")
+                }),
+        )),
+        _ => None,
+    })
 }
 
 /// `report` is that of the backend that serves the TAP.

@@ -2,7 +2,7 @@
 
 use netlink_packet_route::tc::TcHandle;
 
-use super::finding::{Finding, advice, is_privileged, problem, quoted};
+use super::finding::{Finding, advice, is_privileged, problem, quoted, tuning};
 use crate::netlink::{Link, Qdisc};
 use crate::tap::{FIFO_FRAMES, SHORT_RING, STOCK_RING, is_stock};
 
@@ -110,7 +110,7 @@ fn shared_qdisc(link: &Link, qdiscs: &[Qdisc]) -> Option<Finding> {
             "one {kind} serves all queues of {}, so a full queue holds up the others",
             link.name
         );
-        advice("shared_qdisc", message, or_with(set_fifos(link), "--qdisc"))
+        tuning("shared_qdisc", message, or_with(set_fifos(link), "--qdisc"))
     })
 }
 
@@ -128,7 +128,7 @@ fn ring(link: &Link, qdiscs: &[Qdisc]) -> Option<Finding> {
         );
         let mut commands = Vec::from_iter(is_stock(qdiscs).then(|| set_fifos(link)));
         commands.push(set_ring(link, SHORT_RING));
-        advice(
+        tuning(
             "long_ring",
             message,
             or_with(commands.join(" && "), &format!("--txqueuelen {SHORT_RING}")),

@@ -15,10 +15,12 @@ const IFLA_TUN_MULTI_QUEUE: u16 = 7;
 const IFLA_TUN_NUM_QUEUES: u16 = 8;
 const IFLA_TUN_NUM_DISABLED_QUEUES: u16 = 9;
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, strum::Display)]
+#[strum(serialize_all = "lowercase")]
 pub enum Kind {
     Tap,
     Macvtap,
+    #[strum(to_string = "{0}")]
     Other(String),
 }
 
@@ -27,9 +29,11 @@ pub enum Kind {
 pub struct Link {
     pub index: u32,
     pub name: String,
+    pub alias: String,
     pub kind: Kind,
     pub address: Vec<u8>,
     pub up: bool,
+    pub all_multicast: bool,
     pub carrier: bool,
     pub mtu: u32,
     pub txqueuelen: u32,
@@ -52,9 +56,14 @@ impl From<LinkMessage> for Link {
         let mut link = Self {
             index: message.header.index,
             name: String::new(),
+            alias: String::new(),
             kind: Kind::Other(message.header.link_layer_type.to_string().to_lowercase()),
             address: Vec::new(),
             up: message.header.flags.contains(LinkFlags::Up),
+            all_multicast: message
+                .header
+                .flags
+                .intersects(LinkFlags::Allmulti | LinkFlags::Promisc),
             carrier: false,
             mtu: 0,
             txqueuelen: 0,
@@ -72,6 +81,7 @@ impl From<LinkMessage> for Link {
         for attribute in message.attributes {
             match attribute {
                 LinkAttribute::IfName(name) => link.name = name,
+                LinkAttribute::IfAlias(alias) => link.alias = alias,
                 LinkAttribute::Address(address) => link.address = address,
                 LinkAttribute::Carrier(carrier) => link.carrier = carrier != 0,
                 LinkAttribute::Controller(index) => link.controller = Some(index),

@@ -54,6 +54,8 @@ impl Netlink {
         let mut socket = Socket::new(NETLINK_ROUTE)?;
         socket.bind_auto()?;
         socket.connect(&SocketAddr::new(0, 0))?;
+        // rtnetlink answers within the call that asks, so a reply that is not there has been lost.
+        socket.set_non_blocking(true)?;
         Ok(Self(socket))
     }
 
@@ -85,15 +87,44 @@ impl Netlink {
     }
 
     pub fn set_up(&self, index: u32) -> io::Result<()> {
-        let mut message = link_message(index);
-        message.header.flags = LinkFlags::Up;
-        message.header.change_mask = LinkFlags::Up;
-        self.request(Message::SetLink(message), NLM_F_ACK).map(drop)
+        self.set_flag(index, LinkFlags::Up, true)
+    }
+
+    pub fn set_down(&self, index: u32) -> io::Result<()> {
+        self.set_flag(index, LinkFlags::Up, false)
+    }
+
+    pub fn set_all_multicast(&self, index: u32) -> io::Result<()> {
+        self.set_flag(index, LinkFlags::Allmulti, true)
     }
 
     pub fn set_txqueuelen(&self, index: u32, frames: u32) -> io::Result<()> {
+        self.set_attribute(index, LinkAttribute::TxQueueLen(frames))
+    }
+
+    pub fn set_address(&self, index: u32, address: Vec<u8>) -> io::Result<()> {
+        self.set_attribute(index, LinkAttribute::Address(address))
+    }
+
+    pub fn set_alias(&self, index: u32, alias: &str) -> io::Result<()> {
+        self.set_attribute(index, LinkAttribute::IfAlias(alias.into()))
+    }
+
+    /// Makes the link a port of the bridge `controller`.
+    pub fn set_controller(&self, index: u32, controller: u32) -> io::Result<()> {
+        self.set_attribute(index, LinkAttribute::Controller(controller))
+    }
+
+    fn set_flag(&self, index: u32, flag: LinkFlags, on: bool) -> io::Result<()> {
         let mut message = link_message(index);
-        message.attributes.push(LinkAttribute::TxQueueLen(frames));
+        message.header.flags.set(flag, on);
+        message.header.change_mask = flag;
+        self.request(Message::SetLink(message), NLM_F_ACK).map(drop)
+    }
+
+    fn set_attribute(&self, index: u32, attribute: LinkAttribute) -> io::Result<()> {
+        let mut message = link_message(index);
+        message.attributes.push(attribute);
         self.request(Message::SetLink(message), NLM_F_ACK).map(drop)
     }
 
@@ -160,6 +191,8 @@ impl Netlink {
         request.finalize();
         let mut bytes = vec![0; request.buffer_len()];
         request.serialize(&mut bytes);
+        // A request that failed may have left a part of its reply.
+        while self.0.recv(&mut &mut [0][..], 0).is_ok() {}
         self.0.send(&bytes, 0)?;
 
         let mut replies = Vec::new();

@@ -10,12 +10,12 @@ use std::ops::Range;
 
 use super::coalescing::Coalescing;
 use crate::packet::{
-    HEADER_LEN, Header, Layout, SegmentFields, Segmentation, Sum, TcpFlags, Transport,
+    HEADER_LEN, Header, Layout, MAX_HEADERS, SegmentFields, Segmentation, Sum, TcpFlags, Transport,
 };
 use crate::tap_io::MAX_BATCH;
 
-/// Room for the guest's header, Ethernet with two tags, IPv6, and TCP with all options.
-const HEAD: usize = HEADER_LEN + 22 + 40 + 60;
+/// Room for the guest's header, and for all those of a frame.
+const HEAD: usize = HEADER_LEN + MAX_HEADERS;
 /// The longest run, with its headers: within what any kernel and any length field takes.
 const MAX_RUN: usize = 65_535;
 /// Linux raises a shorter TCP segment size to this.

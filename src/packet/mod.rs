@@ -8,10 +8,12 @@
 //! or read beyond the frame.
 
 mod checksum;
+mod checksum_place;
 mod ecn;
 mod flow;
 mod layout;
 mod network;
+mod segments;
 mod virtio_header;
 
 pub use checksum::Sum;
@@ -20,4 +22,7 @@ pub use ecn::mark_congestion;
 pub use ecn::tests::udp;
 pub use flow::{Check, Classifier, Sampling, Signature};
 pub use layout::{Layout, SegmentFields, TcpFlags, Transport};
-pub use virtio_header::{HEADER_LEN, Header, MAX_FRAME, MIN_FRAME, Offloads, Segmentation};
+pub use segments::MAX_HEADERS;
+pub use virtio_header::{
+    GSO_TYPE, HEADER_LEN, Header, MAX_FRAME, MIN_FRAME, Offloads, Segmentation,
+};

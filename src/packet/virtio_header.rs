@@ -58,7 +58,7 @@ const SEGMENTATIONS: [(u32, Offloads); 4] = [
 
 /// Where its fields are.
 const FLAGS: usize = 0;
-const GSO_TYPE: usize = 1;
+pub const GSO_TYPE: usize = 1;
 const HDR_LEN: usize = 2;
 const GSO_SIZE: usize = 4;
 const CSUM_START: usize = 6;

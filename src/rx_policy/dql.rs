@@ -1,8 +1,8 @@
 //! The dynamic limit on frames in flight: read from the TAP, but not yet taken by the guest.
 //!
 //! It is Linux's dynamic queue limits (`dql_completed` in `lib/dynamic_queue_limits.c`), counted in
-//! frames. The limit grows when the guest was starved while frames were held back. It shrinks by
-//! the least slack, down to what covers one wake-up of ours at the guest's rate.
+//! frames. The limit grows when the guest was starved while frames were held back. Otherwise it
+//! follows the least slack, which should cover one wake-up of ours at the guest's rate.
 
 use std::time::Duration;
 
@@ -83,7 +83,7 @@ impl Dql {
         match (queued.map(|queued| self.in_ring + queued), self.mode) {
             (_, LimitMode::Fixed(_)) if progress.caught_up => self.set_limit(0),
             (Some(0), LimitMode::Auto) => self.set_limit((3 * self.limit).div_ceil(2)),
-            (Some(slack), _) => self.shrink(slack, drain_rate),
+            (Some(slack), _) => self.follow_slack(slack, drain_rate),
             (None, _) => {}
         }
     }
@@ -94,12 +94,14 @@ impl Dql {
         self.set_limit((3 * self.limit.max(self.in_ring)).div_ceil(2));
     }
 
-    fn shrink(&mut self, slack: usize, drain_rate: DrainRate) {
+    fn follow_slack(&mut self, slack: usize, drain_rate: DrainRate) {
         let (least, left) = self.slack.get_or_insert((slack, SLACK_HOLD_TIME));
         *least = slack.min(*least);
         if left.is_zero() {
-            let excess = least.saturating_sub(drain_rate.frames_in(MARGIN) + 1);
-            self.set_limit(self.limit.saturating_sub(excess.div_ceil(2)));
+            let (least, needed) = (*least, drain_rate.frames_in(MARGIN) + 1);
+            let lack = if self.mode == LimitMode::Auto { needed.saturating_sub(least) } else { 0 };
+            let excess = least.saturating_sub(needed);
+            self.set_limit(self.limit.saturating_add(lack).saturating_sub(excess.div_ceil(2)));
         }
     }
 }

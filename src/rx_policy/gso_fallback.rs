@@ -10,7 +10,6 @@ use serde::{Deserialize, Serialize};
 use super::drain_rate::DrainRate;
 use super::hold_down::HOLD_DOWN;
 use super::types::Gso;
-use crate::rate_limit::{Rate, Unit};
 use crate::stats::StopReason;
 
 /// Below this many bits a second, a frame of 64 KiB delays all others by over a millisecond.
@@ -56,11 +55,9 @@ impl GsoFallback {
         self.hold_down
     }
 
-    pub fn gso(&self, rate: Option<Rate>) -> Gso {
+    pub fn gso(&self, rate: Option<u64>) -> Gso {
         match rate {
-            Some(rate) if rate.unit == Unit::Bits && rate.per_second.get() < LEAST_RATE => {
-                Gso::None
-            }
+            Some(..LEAST_RATE) => Gso::None,
             _ if self.hold_down.is_zero() => Gso::All,
             _ => Gso::Accepted,
         }

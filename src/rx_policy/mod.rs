@@ -38,7 +38,7 @@ use self::{batch_size::BatchSize, dql::Dql, drain_rate::DrainRate, early_drop::F
 pub use self::{early_drop::Flood, in_flight::InFlight, types::*};
 use self::{gso_fallback::GsoFallback, oversize::Oversize, poll_timer::PollTimer};
 use self::{watchdog::Inputs, watchdog::Watchdog};
-use crate::rate_limit::Quota;
+use crate::rate_limit::Traffic;
 use crate::stats::{DropReason, StopReason};
 
 /// How long new frames may gather in the TAP. A ring of 1,000 holds 2 million a second for so long.
@@ -49,8 +49,8 @@ enum IntakeState {
     /// The TAP was empty, and has not been reported readable since.
     #[default]
     Empty,
-    /// The TAP was empty, and its frames would only join a backlog. They are read after this time,
-    /// since a wake-up for each would cost more than the frame.
+    /// The TAP was empty, and its frames would only join a backlog. They are read at the next
+    /// delivery, or else after this time, since a wake-up for each would cost more than the frame.
     Deferred(Duration),
     Open,
     /// The TAP may have frames, and they would have no place to wait.
@@ -125,7 +125,7 @@ impl Policy {
         self.note_progress(seen.progress);
         self.stop_or_wake_delivery(seen.quota.is_ok());
         self.watchdog.judge(self.watchdog_inputs());
-        let quota = seen.quota.unwrap_or(Quota { frames: 0, bytes: 0 });
+        let quota = seen.quota.unwrap_or_default();
         let room = self.stop_or_wake_intake(quota);
 
         let (health, surplus) = (self.watchdog.health(), self.surplus());
@@ -136,7 +136,7 @@ impl Policy {
         let direct =
             if self.waiting == 0 && self.batch_size.is_direct() { room.min(frames) } else { 0 };
         let oversize = self.oversize.rule();
-        let budget = Budget { reads, direct, frames, bytes: quota.bytes, oversize, surplus };
+        let budget = Budget { reads, direct, frames, quota, oversize, surplus };
         let can_move = self.stop.is_none() || matches!(surplus, Surplus::Discard(_));
         Decision {
             budget: (reads > 0 || (self.waiting > 0 && can_move)).then_some(budget),
@@ -271,7 +271,7 @@ impl Policy {
 
     /// Returns how many frames may be read: as many as may wait in the backend, less those that do.
     /// `docs/architecture.md` has the same as a table.
-    fn stop_or_wake_intake(&mut self, quota: Quota) -> usize {
+    fn stop_or_wake_intake(&mut self, quota: Traffic) -> usize {
         let batch = self.rules.batch;
         let (holds, reads_past_oversize) =
             (self.surplus() == Surplus::Hold, self.reads_past_oversize());
@@ -291,6 +291,7 @@ impl Policy {
         let room = may_wait.saturating_sub(self.waiting).min(batch);
         self.intake = match (self.intake, room) {
             (IntakeState::Deferred(_) | IntakeState::Open, 0) => IntakeState::Stopped,
+            (IntakeState::Deferred(_), _) if self.stop.is_none() => IntakeState::Open,
             (IntakeState::Stopped, 1..)
                 if !holds || reads_past_oversize || self.waiting <= batch / 2 =>
             {

@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use super::early_drop::Flood;
 use crate::aqm::FlowLoads;
 use crate::packet::Signature;
-use crate::rate_limit::{Quota, Rate};
+use crate::rate_limit::Traffic;
 use crate::stats::{DropReason, StopReason};
 
 /// The options that concern the policy.
@@ -66,9 +66,10 @@ pub struct Observation {
     pub elapsed: Duration,
     pub tap_readable: bool,
     pub progress: Progress,
-    pub rate: Option<Rate>,
-    /// What that limit allows, or in how long it will again.
-    pub quota: Result<Quota, Duration>,
+    /// The limit on the rate in bits a second, if one looks at the size of frames.
+    pub rate: Option<u64>,
+    /// What all limits allow, or in how long they will again.
+    pub quota: Result<Traffic, Duration>,
 }
 
 /// What the guest has done.
@@ -101,9 +102,9 @@ pub struct Budget {
     /// The most frames to read from the TAP: into slots, or else straight into the guest.
     pub reads: usize,
     pub direct: usize,
-    /// Delivery ends with the frame that reaches this many frames, or this many bytes.
+    /// Delivery ends with the frame that reaches this many frames, or the quota.
     pub frames: usize,
-    pub bytes: usize,
+    pub quota: Traffic,
     /// This rule applies only until the batch has delivered a frame. After that it is `Keep`.
     pub oversize: OversizeRule,
     pub surplus: Surplus,

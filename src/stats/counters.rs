@@ -4,6 +4,7 @@
 
 use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
@@ -15,6 +16,11 @@ pub struct Counter(AtomicU64);
 impl Counter {
     pub fn add(&self, count: usize) {
         self.0.store(self.get().wrapping_add(count as u64), Ordering::Relaxed);
+    }
+
+    /// In nanoseconds.
+    pub fn add_time(&self, time: Duration) {
+        self.add(time.as_nanos().try_into().unwrap_or(0));
     }
 
     pub fn set(&self, value: usize) {
@@ -51,7 +57,7 @@ impl Clone for Counter {
 pub enum DropReason {
     /// Larger than the guest's buffers or MTU, or than any frame may be.
     TooBig,
-    /// It needs an offload that the guest did not accept.
+    /// It needs an offload that the guest did not accept, or a tenant has misplaced its checksum.
     Offload,
     /// The guest took nothing for the stall timeout.
     Stalled,
@@ -230,12 +236,31 @@ impl RxStats {
     }
 }
 
+/// The direction from the guest to the TAP.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct TxStats {
+    #[serde(flatten)]
+    pub queue: QueueStats,
+    /// Times that the TAP's send buffer was full, and the time until it had room again.
+    #[serde(default)]
+    pub sndbuf_waits: Counter,
+    #[serde(default)]
+    pub sndbuf_wait_ns: Counter,
+}
+
+impl TxStats {
+    fn counters(&self) -> [&Counter; 2] {
+        let Self { queue: _, sndbuf_waits, sndbuf_wait_ns } = self;
+        [sndbuf_waits, sndbuf_wait_ns]
+    }
+}
+
 /// Aligned so that two workers share no cache line.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[repr(align(128))]
 pub struct PairStats {
     pub rx: RxStats,
-    pub tx: QueueStats,
+    pub tx: TxStats,
 }
 
 impl Default for PairStats {
@@ -243,10 +268,11 @@ impl Default for PairStats {
         use DropReason::*;
         let rx =
             [TooBig, Offload, Stalled, QueueDisabled, Disconnected, AqmOverflow, AqmDelay, Refused];
+        let tx = [TooBig, Offload, QueueDisabled, BadChain, Runt, LinkDown, Refused];
         let stop_reasons_ns = StopReason::ALL.map(|reason| (reason, Counter::default())).into();
         Self {
             rx: RxStats { queue: QueueStats::new(&rx), stop_reasons_ns, ..RxStats::default() },
-            tx: QueueStats::new(&[TooBig, QueueDisabled, BadChain, Runt, LinkDown, Refused]),
+            tx: TxStats { queue: QueueStats::new(&tx), ..TxStats::default() },
         }
     }
 }
@@ -254,17 +280,15 @@ impl Default for PairStats {
 impl PairStats {
     /// Goes on from the counts of `other`.
     pub fn assign(&self, other: &Self) {
-        self.rx
-            .counters()
-            .iter()
-            .zip(other.rx.counters())
-            .for_each(|(ours, theirs)| ours.assign(theirs));
+        let ours = self.rx.counters().into_iter().chain(self.tx.counters());
+        let theirs = other.rx.counters().into_iter().chain(other.tx.counters());
+        ours.zip(theirs).for_each(|(ours, theirs)| ours.assign(theirs));
         assign_each(&self.rx.stop_reasons_ns, &other.rx.stop_reasons_ns);
         self.rx.queue.assign(&other.rx.queue);
-        self.tx.assign(&other.tx);
+        self.tx.queue.assign(&other.tx.queue);
     }
 
     pub fn queues(&self) -> [(&'static str, &QueueStats); 2] {
-        [("rx", &self.rx.queue), ("tx", &self.tx)]
+        [("rx", &self.rx.queue), ("tx", &self.tx.queue)]
     }
 }

@@ -78,7 +78,8 @@ impl Metrics {
         self.backend(report)?;
         report.tap.device.iter().try_for_each(|device| self.device(device))?;
         self.queues(report)?;
-        self.intake(report)
+        self.intake(report)?;
+        self.send_buffers(report)
     }
 
     fn metric(&mut self, name: &'static str, help: &'static str) {
@@ -247,6 +248,16 @@ impl Metrics {
             self.sample("_bucket", &[pair, direction, ("le", &"+Inf")], batches)?;
             self.sample("_sum", &[pair, direction], queue.batched())?;
             self.sample("_count", &[pair, direction], batches)?;
+        }
+        Ok(())
+    }
+
+    fn send_buffers(&mut self, report: &Report) -> fmt::Result {
+        for (pair, stats) in report.pairs.iter().enumerate() {
+            self.metric("sndbuf_waits_total", "Times the TAP's send buffer was full.");
+            self.sample("", &[("pair", &pair)], stats.tx.sndbuf_waits.get())?;
+            self.metric("sndbuf_wait_seconds_total", "Time for which the send buffer was full.");
+            self.sample("", &[("pair", &pair)], stats.tx.sndbuf_wait_ns.get() as f64 / 1e9)?;
         }
         Ok(())
     }

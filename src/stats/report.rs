@@ -39,6 +39,9 @@ pub struct Modes {
     pub rate_to_guest: Option<String>,
     #[serde(default)]
     pub rate_from_guest: Option<String>,
+    /// The value of `--sndbuf`, in bytes.
+    #[serde(default)]
+    pub sndbuf: Option<u32>,
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -96,7 +99,7 @@ pub struct LinkStats {
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct TapStats {
     pub name: String,
-    /// Unknown while the TAP is in another network namespace.
+    /// Unknown while the TAP is in another network namespace, or netlink fails.
     #[serde(flatten)]
     pub device: Option<DeviceStats>,
     /// The pairs whose frames the kernel is discarding because their guest has stalled.

@@ -114,9 +114,14 @@ impl Table<'_> {
                 writeln!(out, "rate       {rate} {direction} the guest")?;
             }
         }
+        if let Some(bytes) = modes.sndbuf {
+            writeln!(out, "sndbuf     {bytes} bytes for each pair")?;
+        }
         match &tap.device {
             Some(device) => self.device(out, device)?,
-            None => writeln!(out, "tap        {}: in another network namespace", tap.name)?,
+            None => {
+                writeln!(out, "tap        {}: unknown; in another network namespace?", tap.name)?
+            }
         }
         if !tap.stalled_pairs.is_empty() {
             writeln!(out, "stalled    pairs {:?}: the guest takes no frames", tap.stalled_pairs)?;
@@ -185,7 +190,16 @@ impl Table<'_> {
                 growth => writeln!(out, "rx{pair} waited {}: {reason}", self.time(growth))?,
             }
         }
-        Ok(())
+        let time = self.pair_growth(pair, |stats| stats.tx.sndbuf_wait_ns.get());
+        match self.pair_growth(pair, |stats| stats.tx.sndbuf_waits.get()) {
+            0 if time == 0 => Ok(()),
+            waits => writeln!(
+                out,
+                "tx{pair} waited {}: sndbuf, {} times",
+                self.time(time),
+                self.amount(waits)
+            ),
+        }
     }
 
     fn drops(&self, out: &mut Formatter<'_>, pair: usize, side: usize) -> fmt::Result {

@@ -1,17 +1,27 @@
-//! Operations on descriptors and processes.
+//! Operations on descriptors, mappings and processes.
 #![allow(unsafe_code)]
 
 use std::io;
 use std::os::fd::{AsFd, AsRawFd};
 use std::os::unix::process::CommandExt;
 use std::process::{ChildStdout, Command};
+use std::ptr::NonNull;
 
 use nix::fcntl::{FcntlArg, OFlag, fcntl};
+use nix::sys::mman::{MmapAdvise, madvise};
+use vm_memory::MmapRegion;
 
 pub fn set_nonblocking(fd: impl AsFd) -> io::Result<()> {
     let flags = OFlag::from_bits_retain(fcntl(&fd, FcntlArg::F_GETFL)?);
     fcntl(&fd, FcntlArg::F_SETFL(flags | OFlag::O_NONBLOCK))?;
     Ok(())
+}
+
+/// A dump would disclose a guest's memory, and allocate all of it.
+pub fn leave_out_of_core_dumps(mapping: &MmapRegion) -> io::Result<()> {
+    let start = NonNull::new(mapping.as_ptr().cast()).ok_or(io::ErrorKind::InvalidInput)?;
+    // SAFETY: the range is one live mapping, and this advice changes neither it nor its contents.
+    Ok(unsafe { madvise(start, mapping.size(), MmapAdvise::MADV_DONTDUMP) }?)
 }
 
 /// The 32 bits of an ioctl request that the kernel looks at. C libraries differ in its type.

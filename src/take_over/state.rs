@@ -26,7 +26,10 @@ pub struct ControlState {
     pub sockets: SavedSockets,
     pub device: SavedDevice,
     pub connection: Option<SavedConnection>,
+    /// The limits in force, and from version 2 on those that the backend's own options gave.
     pub limits: LimitChanges,
+    #[serde(default)]
+    pub rate_options: Option<LimitChanges>,
 }
 
 /// The second half: all that changes while frames move.
@@ -35,7 +38,7 @@ pub struct DataState {
     pub pairs: Vec<WorkerSnapshot>,
     /// From version 2 on: what the card owes its limits on rates, towards the guest and from it.
     #[serde(default)]
-    pub debts: [Duration; 2],
+    pub debts: [Vec<Duration>; 2],
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -70,6 +73,9 @@ pub struct SavedTap {
     #[serde(rename = "shed")]
     pub early_drops: EarlyDrops,
     pub earlier_drops: DropsAtStart,
+    /// From version 2 on: the send buffer that the queues had before `--sndbuf`.
+    #[serde(default)]
+    pub found_sndbuf: Option<i32>,
 }
 
 /// The frames that the kernel has dropped while the backend had a filter on the TAP.

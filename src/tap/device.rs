@@ -7,7 +7,7 @@ use std::io::{self, Write};
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 
-use libc::sock_filter;
+use libc::{c_int, sock_filter};
 use netlink_packet_route::tc::TcHandle;
 
 use super::error::Error;
@@ -15,7 +15,10 @@ use super::filter::{self, EarlyDrop};
 use super::ioctl;
 use super::monitor::{LinkState, Monitor};
 use super::open::{self, Backpressure, Opened, Source};
+use super::origin::{self, Origin};
+use super::pacing::Pacer;
 use super::queueing::Queueing;
+use super::send_buffer::SendBuffer;
 use crate::admin::Files;
 use crate::netlink::{Kind, Link, Netlink, Qdisc};
 use crate::packet::{HEADER_LEN, Offloads};
@@ -43,6 +46,11 @@ pub struct Tap {
     early_drop: BTreeMap<usize, EarlyDrop>,
     early_drops: EarlyDrops,
     earlier_drops: DropsAtStart,
+    /// The size that `--sndbuf` asks for, the one that the device had before, and each queue's now.
+    wanted_sndbuf: Option<c_int>,
+    found_sndbuf: Option<c_int>,
+    send_buffers: Vec<SendBuffer>,
+    pacer: Pacer,
 }
 
 /// All early drops, given the device's count of `drops` now.
@@ -74,6 +82,10 @@ impl Tap {
             created,
             backpressure,
             supported: Offloads::empty(),
+            wanted_sndbuf: None,
+            found_sndbuf: ioctl::send_buffer(&queues[0]).ok(),
+            send_buffers: queues.iter().map(SendBuffer::of).collect(),
+            pacer: Pacer::default(),
             attached: (0..queues.len()).collect(),
             queues: queues.into_iter().map(Arc::new).collect(),
             early_drop: BTreeMap::new(),
@@ -88,6 +100,7 @@ impl Tap {
             supported: self.supported.bits(),
             early_drops: self.early_drops,
             earlier_drops: self.earlier_drops,
+            found_sndbuf: self.found_sndbuf,
         })
     }
 
@@ -97,7 +110,8 @@ impl Tap {
         files: &mut Files,
         backpressure: Option<bool>,
     ) -> Result<Self, Error> {
-        let SavedTap { queues, attached, supported, early_drops, earlier_drops } = saved;
+        let SavedTap { queues, attached, supported, early_drops, earlier_drops, found_sndbuf } =
+            saved;
         let valid = !attached.is_empty() && attached.iter().all(|pair| *pair < queues.len());
         let queues = queues.iter().map(|queue| files.take(*queue)).collect::<io::Result<_>>();
         let queues = queues
@@ -110,6 +124,7 @@ impl Tap {
             supported,
             early_drops: *early_drops,
             earlier_drops: *earlier_drops,
+            found_sndbuf: found_sndbuf.or(tap.found_sndbuf),
             ..tap
         })
     }
@@ -117,7 +132,30 @@ impl Tap {
     /// Removes the filter that the other backend has left.
     pub fn take_ownership(&mut self) -> io::Result<()> {
         self.set_filter(&[])?;
-        self.stop_counting_early_drops()
+        self.stop_counting_early_drops();
+        Ok(())
+    }
+
+    /// Without a size, the queues get the one that they had before any backend.
+    pub fn set_send_buffer(&mut self, bytes: Option<u32>) -> io::Result<()> {
+        self.wanted_sndbuf = bytes.map(u32::cast_signed).or(self.found_sndbuf);
+        (0..self.queues.len()).try_for_each(|pair| self.update_send_buffer(pair))
+    }
+
+    /// The kernel leaves out the queues that are detached, so each attach needs this again.
+    fn update_send_buffer(&mut self, pair: usize) -> io::Result<()> {
+        let queue = &self.queues[pair];
+        self.wanted_sndbuf.map_or(Ok(()), |bytes| ioctl::set_send_buffer(queue, bytes))?;
+        self.send_buffers[pair] = SendBuffer::of(queue);
+        Ok(())
+    }
+
+    pub fn send_buffer(&self, pair: usize) -> SendBuffer {
+        self.send_buffers[pair]
+    }
+
+    pub fn replace_pacer(&mut self, pacer: Pacer) -> Pacer {
+        std::mem::replace(&mut self.pacer, pacer)
     }
 
     /// Fails if `configure` would, for all that can be known beforehand.
@@ -133,6 +171,9 @@ impl Tap {
     fn reset(&mut self) -> io::Result<()> {
         for queue in &self.queues {
             ioctl::set_header_len(queue, HEADER_LEN)?;
+        }
+        if self.created {
+            origin::claim(&self.netlink, &self.link, &self.queues[0])?;
         }
         self.set_filter(&[])?;
         for queue in &self.queues {
@@ -150,7 +191,7 @@ impl Tap {
     }
 
     /// Sets the ring and the qdisc, brings the link up, and detaches all queues but the first.
-    /// With `short_ring`, a device that was just created gets one.
+    /// With `short_ring`, a device that this program has made gets one.
     pub fn configure(
         &mut self,
         queueing: &Queueing,
@@ -165,8 +206,17 @@ impl Tap {
                 result => result.map_err(Error::during("bring up", name))?,
             }
         }
+        // A macvtap would pass only the groups that the host has joined, and IPv6 needs the guest's.
+        if self.link.kind == Kind::Macvtap && !self.link.all_multicast {
+            match self.netlink.set_all_multicast(self.link.index) {
+                // The diagnosis has the command for root.
+                Err(error) if error.raw_os_error() == Some(libc::EPERM) => {}
+                result => result.map_err(Error::during("allow all multicast on", name))?,
+            }
+        }
+        let own = self.created || self.origin().is_some();
         let queues = u16::try_from(self.queues.len()).unwrap_or(u16::MAX);
-        queueing.apply(&self.netlink, &self.link, queues, short_ring && self.created)?;
+        queueing.apply(&self.netlink, &self.link, queues, short_ring && own)?;
         (1..self.queues.len())
             .rev()
             .try_for_each(|pair| self.set_attached(pair, false))
@@ -175,6 +225,10 @@ impl Tap {
 
     pub fn name(&self) -> &str {
         &self.link.name
+    }
+
+    pub fn origin(&self) -> Option<Origin> {
+        Origin::of(&self.link)
     }
 
     pub fn backpressure(&self) -> Backpressure {
@@ -221,6 +275,7 @@ impl Tap {
     }
 
     pub fn set_offloads(&self, offloads: Offloads) -> io::Result<()> {
+        self.pacer.wait();
         ioctl::set_offloads(&self.queues[0], offloads)
     }
 
@@ -228,9 +283,16 @@ impl Tap {
     pub fn set_carrier(&self, on: bool) -> io::Result<()> {
         if self.is_tap() {
             ioctl::set_carrier(&self.queues[0], on)?;
-            self.netlink.link_in_sight(self.link.index)?;
+            self.query_link();
         }
         Ok(())
+    }
+
+    /// Nothing that a running backend needs from netlink is worth its end, so a failure counts as a
+    /// link that is out of sight.
+    fn query_link(&self) -> Option<Link> {
+        let link = self.netlink.link_in_sight(self.link.index);
+        link.inspect_err(|error| log::debug!("netlink has failed: {error}")).ok()?
     }
 
     pub fn is_attached(&self, pair: usize) -> bool {
@@ -243,28 +305,31 @@ impl Tap {
     }
 
     /// The frames in the qdisc of an attached pair, which other pairs may share.
-    pub fn backlog(&self, pair: usize) -> io::Result<u64> {
+    pub fn backlog(&self, pair: usize) -> u64 {
         let Some((_, minor)) = self.attached.iter().zip(1..).find(|(other, _)| **other == pair)
         else {
-            return Ok(0);
+            return 0;
         };
-        let qdiscs = self.netlink.qdiscs(self.link.index)?;
+        let qdiscs = self.netlink.qdiscs(self.link.index).unwrap_or_default();
         let root = qdiscs.iter().find(|qdisc| qdisc.parent == TcHandle::ROOT);
         let own = root.filter(|root| root.stats.kind == "mq").and_then(|root| {
             qdiscs.iter().find(|qdisc| qdisc.parent == TcHandle { minor, ..root.handle })
         });
-        Ok(own.or(root).map_or(0, |qdisc| qdisc.stats.backlog_frames))
+        own.or(root).map_or(0, |qdisc| qdisc.stats.backlog_frames)
     }
 
     /// Lets the kernel steer flows to a pair, or not.
     pub fn set_attached(&mut self, pair: usize, attached: bool) -> io::Result<()> {
         match self.attached.iter().position(|other| *other == pair) {
             None if attached => {
+                self.pacer.wait();
                 self.set_filter(&[])?;
                 ioctl::set_attached(&self.queues[pair], true)?;
                 self.attached.push(pair);
+                self.update_send_buffer(pair)?;
             }
             Some(position) if !attached => {
+                self.pacer.wait();
                 ioctl::set_attached(&self.queues[pair], false)?;
                 // The kernel's `__tun_detach` fills the gap with its last queue.
                 self.attached.swap_remove(position);
@@ -284,37 +349,40 @@ impl Tap {
         if pairs == self.early_drop {
             return Ok(());
         }
+        self.pacer.wait();
         if self.early_drop.is_empty() {
-            self.early_drops.drops_before = self.drops()?;
+            self.early_drops.drops_before = self.drops();
         }
         self.early_drop = pairs;
         self.install_filter()?;
-        if self.early_drop.is_empty() { self.stop_counting_early_drops() } else { Ok(()) }
-    }
-
-    fn stop_counting_early_drops(&mut self) -> io::Result<()> {
-        self.early_drops =
-            EarlyDrops { past: total(self.early_drops, self.drops()?), drops_before: None };
+        if self.early_drop.is_empty() {
+            self.stop_counting_early_drops();
+        }
         Ok(())
     }
 
-    fn drops(&self) -> io::Result<Option<u64>> {
-        Ok(self.netlink.link_in_sight(self.link.index)?.map(|link| link.stats.tx_dropped))
+    fn stop_counting_early_drops(&mut self) {
+        self.early_drops =
+            EarlyDrops { past: total(self.early_drops, self.drops()), drops_before: None };
     }
 
-    pub fn stats(&self) -> io::Result<TapStats> {
-        let link = self.netlink.link_in_sight(self.link.index)?;
+    fn drops(&self) -> Option<u64> {
+        self.query_link().map(|link| link.stats.tx_dropped)
+    }
+
+    pub fn stats(&self) -> TapStats {
+        let link = self.query_link();
         let name = link.as_ref().map(|link| &link.name).filter(|name| !name.is_empty());
-        Ok(TapStats {
+        TapStats {
             name: name.unwrap_or(&self.link.name).clone(),
-            device: link.map(|link| self.device_stats(&link)).transpose()?,
+            device: link.and_then(|link| self.device_stats(&link).ok()),
             thinned_flows: self
                 .early_drop
                 .values()
                 .map(|early_drop| early_drop.floods().len())
                 .sum(),
             ..TapStats::default()
-        })
+        }
     }
 
     fn device_stats(&self, link: &Link) -> io::Result<DeviceStats> {

@@ -2,9 +2,11 @@
 
 use std::collections::HashSet;
 use std::fs;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use procfs::process::{FDTarget, Process, all_processes};
+
+use crate::admin::stats_path;
 
 /// The first worker's thread, by which a backend is known whatever its file is called.
 const WORKER: &str = "vut-pair-0";
@@ -71,14 +73,20 @@ impl Holders {
         });
         let sockets: HashSet<u64> = sockets.collect();
         let words = backend.cmdline().unwrap_or_default();
-        let mut words = words.iter().flat_map(|word| word.splitn(2, '='));
-        let given = words.find(|word| *word == "--stats-socket").and_then(|_| words.next());
+        let option = |name: &str| {
+            let mut words = words.iter().flat_map(|word| word.splitn(2, '='));
+            words.find(|word| *word == name).and_then(|_| words.next()).map(PathBuf::from)
+        };
         let own = backend.unix().ok()?.into_iter().filter(|socket| sockets.contains(&socket.inode));
-        let path = own.filter_map(|socket| socket.path).find(|path| match given {
-            Some(given) => path == Path::new(given),
-            None => path.extension().is_some_and(|extension| extension == "stats"),
-        })?;
-        Some(backend.cwd().ok()?.join(path))
+        let own = Vec::from_iter(own.filter_map(|socket| socket.path));
+        let is_stats = |path: &&PathBuf| path.extension().is_some_and(|kind| kind == "stats");
+        // The kernel does not know a path that is too long for an address, so that is derived.
+        let served = option("--socket-path").into_iter().chain(own.iter().cloned());
+        let named =
+            option("--stats-socket").into_iter().chain(own.iter().filter(is_stats).cloned());
+        let directory = backend.cwd().ok()?;
+        let paths = named.chain(served.map(|path| stats_path(&path)));
+        paths.map(|path| directory.join(path)).find(|path| path.try_exists().unwrap_or(true))
     }
 }
 

@@ -5,6 +5,7 @@ use std::fs::File;
 use std::io;
 
 use libc::{Ioctl, c_int};
+use nix::unistd::Uid;
 use vmm_sys_util::ioctl::{ioctl_with_mut_ref, ioctl_with_ref, ioctl_with_val};
 use vmm_sys_util::syscall::SyscallReturnCode;
 
@@ -12,7 +13,9 @@ use crate::packet::Offloads;
 use crate::sys::request_number;
 
 /// The requests that are still made once the backend serves.
-pub const RUNTIME_REQUESTS: [Ioctl; 5] = [
+pub const RUNTIME_REQUESTS: [Ioctl; 7] = [
+    libc::TUNGETSNDBUF,
+    libc::TUNSETSNDBUF,
     libc::TUNSETOFFLOAD,
     libc::TUNSETQUEUE,
     libc::TUNSETCARRIER,
@@ -111,16 +114,33 @@ pub fn set_carrier(queue: &File, on: bool) -> io::Result<()> {
     with_int(queue, libc::TUNSETCARRIER, on.into()).map(drop)
 }
 
-/// Whether writes can fail for want of room. They cannot on a TAP with its default send buffer.
-pub fn writes_can_block(queue: &File) -> bool {
-    with_int(queue, libc::TUNGETSNDBUF, 0).map_or(true, |bytes| bytes != c_int::MAX)
+/// The size of the queue's send buffer. A TAP's default is `c_int::MAX`.
+pub fn send_buffer(queue: &File) -> io::Result<c_int> {
+    with_int(queue, libc::TUNGETSNDBUF, 0)
+}
+
+/// On a TAP this sets it for all attached queues, and on a macvtap for this one.
+pub fn set_send_buffer(queue: &File, bytes: c_int) -> io::Result<()> {
+    with_int(queue, libc::TUNSETSNDBUF, bytes).map(drop)
+}
+
+fn with_value(queue: &File, request: Ioctl, value: u32) -> io::Result<()> {
+    // SAFETY: the callers' requests take their argument by value.
+    SyscallReturnCode(unsafe { ioctl_with_val(queue, request_number(request), value.into()) })
+        .into_empty_result()
+}
+
+/// Lets the device outlive its queues.
+pub fn set_persistent(queue: &File) -> io::Result<()> {
+    with_value(queue, libc::TUNSETPERSIST, 1)
+}
+
+pub fn set_owner(queue: &File, user: Uid) -> io::Result<()> {
+    with_value(queue, libc::TUNSETOWNER, user.as_raw())
 }
 
 pub fn set_offloads(queue: &File, offloads: Offloads) -> io::Result<()> {
-    let request = request_number(libc::TUNSETOFFLOAD);
-    // SAFETY: TUNSETOFFLOAD takes its argument by value.
-    SyscallReturnCode(unsafe { ioctl_with_val(queue, request, offloads.bits().into()) })
-        .into_empty_result()
+    with_value(queue, libc::TUNSETOFFLOAD, offloads.bits())
 }
 
 /// Runs a classic BPF program on each frame for the device's attached queues; none if it is empty.

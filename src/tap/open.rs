@@ -12,6 +12,7 @@ use std::time::{Duration, Instant};
 use super::error::Error;
 use super::holders::Holders;
 use super::ioctl::{self, Flags};
+use super::origin::{self, Origin};
 use crate::netlink::{Kind, Link, Netlink};
 use crate::sys;
 use crate::sys::Inherited;
@@ -91,11 +92,8 @@ pub(super) fn examine(
 ) -> Result<Opened, Error> {
     let first = &queues[0];
     let (name, flags) = ioctl::interface(first).map_err(Error::during("query", "the TAP"))?;
-    let address = ioctl::hardware_address(first).map_err(Error::during("query", &name))?;
-    let link = netlink.link_named(&name).map_err(Error::during("query", &name))?;
-    let link = link
-        .filter(|link| link.address == address)
-        .ok_or_else(|| Error::OtherNamespace(name.clone()))?;
+    let link = link_of(netlink, first, &name).map_err(Error::during("query", &name))?;
+    let link = link.ok_or_else(|| Error::OtherNamespace(name.clone()))?;
 
     // An older kernel ignores the flag, and so does a device that another process opened first.
     let supported = ioctl::supported_flags(first).map_err(Error::during("query", &name))?;
@@ -111,6 +109,30 @@ pub(super) fn examine(
         return Err(Error::NoBackpressure(backpressure.to_string()));
     }
     Ok(Opened { queues, link, created, backpressure })
+}
+
+/// Another namespace may have a device of the same name, so the address must be the queue's too. A
+/// mismatch says nothing if the address has changed meanwhile, as udev may change it.
+fn link_of(netlink: &Netlink, queue: &File, name: &str) -> io::Result<Option<Link>> {
+    let before = ioctl::hardware_address(queue)?;
+    let link = netlink.link_named(name)?;
+    let changed = ioctl::hardware_address(queue)? != before;
+    Ok(link.filter(|link| changed || link.address == before))
+}
+
+/// Returns the TAP `name`. If there is none, it makes one that takes any number of queues.
+pub fn make_persistent(netlink: &Netlink, name: &str) -> Result<Link, Error> {
+    match netlink.link_named(name).map_err(Error::during("query", name))? {
+        Some(link @ Link { kind: Kind::Tap, .. }) => return Ok(link),
+        Some(link) => return Err(Error::NotTap { name: name.into(), kind: link.kind.to_string() }),
+        None => {}
+    }
+    let Opened { queues, link, .. } = examine(netlink, attach(None, name, 2, false)?, true, None)?;
+    origin::claim(netlink, &link, &queues[0])
+        .and_then(|()| Origin::Prepared.mark(netlink, &link))
+        .and_then(|()| ioctl::set_persistent(&queues[0]))
+        .and_then(|()| netlink.link(link.index))
+        .map_err(Error::during("set up", name))
 }
 
 /// The kernel closes the queues of a killed backend's io_uring only some time after its process has

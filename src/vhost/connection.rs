@@ -26,7 +26,7 @@ use super::message::{Message, Peeked, Scope, VERSION};
 use super::rings::Part;
 use super::session::Session;
 use super::{announce, memory};
-use crate::admin::Files;
+use crate::admin::{self, Files};
 use crate::ring::CommandRing;
 use crate::stats::FrontEnd;
 use crate::sys;
@@ -142,6 +142,11 @@ impl Connection {
     /// When `serve` has work even if nothing comes.
     pub fn review_at(&self) -> Option<Instant> {
         self.review_at
+    }
+
+    /// The front end's process.
+    pub fn pid(&self) -> Option<i32> {
+        admin::peer(&self.socket).ok().map(|peer| peer.pid())
     }
 
     pub fn summary(&self) -> FrontEnd {

@@ -21,7 +21,7 @@ use crate::rate_limit::Limits;
 use crate::rx_policy::{Gso, Health};
 use crate::stats::{ControlStats, DropReason, PairStats, TapStats};
 use crate::take_over::{SavedDevice, WorkerSnapshot};
-use crate::tap::{EarlyDrop, LinkState, Tap};
+use crate::tap::{EarlyDrop, LinkState, Origin, Pacer, Tap};
 use crate::worker::{self, PairConfig, Status, Worker};
 
 /// A qdisc refills the TAP's ring in a softirq, so a round of draining may yield only one ring's
@@ -101,9 +101,10 @@ impl Device {
     }
 
     /// Takes the TAP from a predecessor that has let go of it.
-    pub fn take_ownership(&mut self, saved: SavedDevice) -> Result<(), Fatal> {
+    pub fn take_ownership(&mut self, saved: SavedDevice, sndbuf: Option<u32>) -> Result<(), Fatal> {
         self.stats =
             ControlStats { take_overs: saved.stats.take_overs.saturating_add(1), ..saved.stats };
+        self.tap.set_send_buffer(sndbuf)?;
         Ok(self.tap.take_ownership()?)
     }
 
@@ -120,9 +121,17 @@ impl Device {
         self.tap.update_link()
     }
 
+    /// Another VM has come, which owes nothing for the last. It holds from each worker's next resume.
+    pub fn forget_debts(&mut self) {
+        self.limits.as_changes().apply(&mut self.limits);
+        self.tap.replace_pacer(Pacer::default());
+    }
+
     /// The front end has gone: its frames are discarded, and the TAP shows no carrier.
     pub fn disconnect(&mut self) -> Result<(), Fatal> {
         self.pause(Scope::AllPairs)?;
+        // The next front end would wait if this were paced by what the last has used up.
+        let pacer = self.tap.replace_pacer(Pacer::default());
         for pair in (0..self.workers.len()).rev() {
             if self.tap.is_attached(pair) {
                 self.stop_queue(pair, DropReason::Disconnected)?;
@@ -130,6 +139,7 @@ impl Device {
         }
         (self.booting, self.accepted) = (true, Offloads::empty());
         self.update_offloads()?;
+        self.tap.replace_pacer(pacer);
         self.workers.iter_mut().try_for_each(|worker| Ok(worker.resume(PairConfig::default())?))
     }
 
@@ -145,7 +155,7 @@ impl Device {
         for (pair, Status { health, .. }) in statuses.into_iter().enumerate() {
             if health != self.health[pair].health() {
                 let drops = &self.workers[pair].stats().rx.queue.drops;
-                let shed = self.tap.stats()?.device.map_or(0, |device| device.shed);
+                let shed = self.tap.stats().device.map_or(0, |device| device.shed);
                 let discarded = drops[&DropReason::Stalled].get();
                 let change = Change { pair, health, booting: self.booting, shed, discarded };
                 self.health[pair].update(change, &self.warnings, &self.notices);
@@ -154,17 +164,17 @@ impl Device {
         Ok(())
     }
 
-    pub fn tap_stats(&self) -> Result<TapStats, Fatal> {
+    pub fn tap_stats(&self) -> TapStats {
         let pairs = |health| {
             (0..self.health.len()).filter(|pair| self.health[*pair].health() == health).collect()
         };
         let (stalled_pairs, slow_pairs) = (pairs(Health::Stalled), pairs(Health::Slow));
-        Ok(TapStats {
+        TapStats {
             stalled_pairs,
             slow_pairs,
             coalescing_paused: self.coalescing.is_on() && self.gso != Gso::All,
-            ..self.tap.stats()?
-        })
+            ..self.tap.stats()
+        }
     }
 
     pub fn pair_stats(&self) -> Vec<PairStats> {
@@ -210,7 +220,7 @@ impl Device {
         let (mut lowest, mut without_progress) = (u64::MAX, 0);
         for _ in 0..DRAIN_ROUNDS {
             read(&mut self.workers[pair])?;
-            let backlog = self.tap.backlog(pair)?;
+            let backlog = self.tap.backlog(pair);
             without_progress = if backlog < lowest { 0 } else { without_progress + 1 };
             lowest = lowest.min(backlog);
             if backlog == 0 || without_progress == ROUNDS_WITHOUT_PROGRESS {
@@ -247,7 +257,9 @@ impl DeviceControl for Device {
         for (pair, worker) in
             self.workers.iter_mut().enumerate().filter(|(_, worker)| worker.is_paused())
         {
-            let config = PairConfig { limits: self.limits.clone(), ..session.pair_config(pair) };
+            let filtered = self.tap.origin() == Some(Origin::Filtered);
+            let (limits, send_buffer) = (self.limits.clone(), self.tap.send_buffer(pair));
+            let config = PairConfig { limits, send_buffer, filtered, ..session.pair_config(pair) };
             self.booting &= config.rx.is_none();
             worker.resume(config)?;
         }

@@ -13,6 +13,7 @@ use vm_memory::{
 };
 
 use super::error::ProtocolError;
+use crate::sys;
 
 /// The most regions: as many as QEMU uses.
 pub const MAX_REGIONS: usize = 512;
@@ -124,5 +125,8 @@ pub fn map(file: File, offset: u64, size: u64) -> Result<MmapRegion, ProtocolErr
             "{size} bytes at offset {offset} are not whole huge pages"
         )));
     }
-    MmapRegion::from_file(FileOffset::new(file, offset), len).map_err(|error| failed(&error))
+    let mapping = MmapRegion::from_file(FileOffset::new(file, offset), len);
+    let mapping = mapping.map_err(|error| failed(&error))?;
+    sys::leave_out_of_core_dumps(&mapping).map_err(|error| failed(&error))?;
+    Ok(mapping)
 }

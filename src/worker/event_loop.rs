@@ -24,6 +24,7 @@ use crate::offload::{Merger, Span};
 use crate::ring::{Access, Context, Ring};
 use crate::stats::{DropReason, QueueStats};
 use crate::take_over::WorkerSnapshot;
+use crate::tap::SendBuffer;
 use crate::tap_io::QueueIo;
 
 /// QEMU 11 kicks a ring itself when it starts that, so a kick this soon need not be the guest's.
@@ -111,11 +112,15 @@ impl<'s> EventLoop<'s> {
             config,
             config.tx.as_ref().zip(tx_state.as_deref_mut()),
             Access::Read,
-            &stats.tx,
+            &stats.tx.queue,
         );
         let rx_ring = config.rx.as_ref().map(|ring| ring.id).zip(rx_ring);
         let (mut guest, batch) = (self.rx.attach(config, rx_ring), self.settings.rules.batch);
-        let span = if self.tap.writes_can_block() { Span::Neighbours } else { Span::Batch };
+        self.tap.send_buffer = config.send_buffer;
+        let span = match config.send_buffer {
+            SendBuffer::Unlimited => Span::Batch,
+            SendBuffer::Bytes(_) => Span::Neighbours,
+        };
         let merger = Merger::new(self.settings.coalescing, span, config.format.header_len);
         self.serve(
             guest.as_mut(),
@@ -220,7 +225,7 @@ impl<'s> EventLoop<'s> {
             self.kicked(ring, rx_ring, &self.shared.stats.rx.queue);
         }
         if let Some(tx) = tx.filter(|_| ready.contains(Ready::TX_KICK)) {
-            self.kicked(tx.ring(), rx_ring, &self.shared.stats.tx);
+            self.kicked(tx.ring(), rx_ring, &self.shared.stats.tx.queue);
         }
         Ok(())
     }

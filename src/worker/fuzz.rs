@@ -1,8 +1,10 @@
 //! The fuzz target for rings: the real RX and TX paths, on memory that the input writes to.
 
 use std::fs::File;
+use std::num::NonZeroU64;
 use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixDatagram;
+use std::time::Duration;
 
 use arbitrary::Unstructured;
 use vhost_user_backend::{VringMutex, VringT};
@@ -15,6 +17,7 @@ use crate::fuzzing::{Number, next};
 use crate::logging::LogLimiter;
 use crate::offload::{Coalescing, Merger, Span};
 use crate::packet::{HEADER_LEN, Offloads};
+use crate::rate_limit::{LimitChanges, Rate, Rates, Unit};
 use crate::ring::{Access, Context, DirtyLog, Ring};
 use crate::rx_policy::{Backlog, LimitMode, Rules};
 use crate::stats::PairStats;
@@ -73,7 +76,10 @@ pub fn rings(input: &[u8]) {
         offloads: Offloads::CSUM,
         mtu: None,
     };
-    let config = PairConfig { format, ..PairConfig::default() };
+    let mut config = PairConfig { format, filtered: on(7) && on(2), ..PairConfig::default() };
+    let segments = Rate { unit: Unit::Segments, per_second: NonZeroU64::MAX, burst: Duration::MAX };
+    let from_guest = on(7).then(|| Rates(vec![segments]));
+    LimitChanges { from_guest, to_guest: None }.apply(&mut config.limits);
     let limit = if on(2) { LimitMode::Auto } else { LimitMode::Off };
     let backlog = if on(3) { Backlog::FairQueue } else { Backlog::Qdisc };
     let rules = Rules { batch: 4, limit, backlog, ..Rules::default() };
@@ -97,7 +103,7 @@ pub fn rings(input: &[u8]) {
     let rx_ring =
         Ring::open(&mut rx_state, context(Access::Write(format.header_len), &stats.rx.queue))
             .unwrap();
-    let tx_ring = Ring::open(&mut tx_state, context(Access::Read, &stats.tx)).unwrap();
+    let tx_ring = Ring::open(&mut tx_state, context(Access::Read, &stats.tx.queue)).unwrap();
     let coalescing = if on(6) { Coalescing::on(Offloads::all()) } else { Coalescing::OFF };
     let merger = Merger::new(coalescing, Span::Neighbours, format.header_len);
     let mut rx = Rx::new(0, rules, coalescing, &stats.rx);
@@ -133,5 +139,5 @@ pub fn rings(input: &[u8]) {
     for (_, queue) in stats.queues() {
         assert_eq!(queue.taken.get(), queue.frames.get() + queue.held.get() + queue.total_drops());
     }
-    assert_eq!(stats.tx.trips.get(), written);
+    assert_eq!(stats.tx.queue.trips.get(), written);
 }

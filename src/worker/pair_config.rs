@@ -10,6 +10,7 @@ use vm_memory::GuestMemoryMmap;
 use crate::packet::Offloads;
 use crate::rate_limit::Limits;
 use crate::ring::DirtyLog;
+use crate::tap::SendBuffer;
 
 /// How frames look in the guest's buffers.
 #[derive(Clone, Copy, Debug, Default)]
@@ -53,4 +54,7 @@ pub struct PairConfig {
     /// The TX ring is started but disabled, so its frames are completed and not sent.
     pub discard_tx: bool,
     pub limits: Limits,
+    pub send_buffer: SendBuffer,
+    /// The TAP has a tenant's filter, which no offloaded checksum may undo.
+    pub filtered: bool,
 }

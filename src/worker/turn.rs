@@ -2,6 +2,8 @@
 
 use std::ops::AddAssign;
 
+use crate::rate_limit::Traffic;
+
 /// vhost-net's `VHOST_NET_PKT_WEIGHT` and `VHOST_NET_WEIGHT`.
 const FRAMES: usize = 256;
 const BYTES: usize = 512 << 10;
@@ -30,6 +32,12 @@ impl Work {
 
     pub fn ends_turn(self) -> bool {
         self.frames >= FRAMES || self.bytes >= BYTES
+    }
+}
+
+impl From<Traffic> for Work {
+    fn from(Traffic { frames, bytes, .. }: Traffic) -> Self {
+        Self { frames, bytes }
     }
 }
 

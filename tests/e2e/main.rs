@@ -15,6 +15,7 @@ mod rate_limit;
 mod rx_policy;
 mod soak;
 mod take_over;
+mod tenant;
 mod timeline;
 mod vhost;
 mod vms;

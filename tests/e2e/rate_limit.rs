@@ -7,7 +7,7 @@ use rig::KernelFeature::Backpressure;
 use rig::features::{GUEST_CSUM, GUEST_TSO4, MODERN};
 use rig::frame::{self, Checker};
 use rig::packet::Packet;
-use rig::{Backend, Driver, Guest, Host, TAP, Wire, wait_until};
+use rig::{Backend, Descriptor, Driver, Guest, Host, TAP, Wire, wait_until};
 
 use crate::cli::start_up::refuses;
 use crate::support::common::{as_nobody, lossless, plug};
@@ -17,6 +17,7 @@ on_both_engines!(
     a_limit_holds_for_all_pairs_together_and_loses_nothing,
     frames_wait_in_the_qdisc_and_in_the_guests_ring_until_a_limit_is_lifted[Backpressure],
     large_frames_are_paid_for,
+    each_segment_is_paid_for_and_arrives_as_it_was_sent,
 );
 
 once!(
@@ -26,6 +27,8 @@ once!(
     the_kernel_segments_for_as_long_as_the_rate_is_low,
     messages_of_the_front_end_cost_none_of_the_rate,
     a_debt_outlives_a_take_over,
+    a_refused_chain_costs_no_more_than_a_frame,
+    a_debt_outlives_a_reconnection_and_not_its_front_end,
     reading_statistics_gives_no_right_to_set
 );
 
@@ -34,7 +37,7 @@ fn a_limit_holds_for_all_pairs_together_and_loses_nothing(host: &Host) {
         plug(host, "--queue-pairs 2", Driver { pairs: 2, ..Driver::default() });
     let (flows, sender) = (flows(&wire, &mut guest), Wire::sender(TAP).unlimited());
     // Either way, 2,000 frames of 1,000 bytes take half a second.
-    for rate in ["32Mbit", "4kpps"] {
+    for rate in ["32Mbit", "4kpps", "1gbit,4kseg", "32mbit,1mpps"] {
         let least = Duration::from_millis(480);
         backend.set(&format!("--rate-to-guest {rate} --rate-from-guest {rate}"));
         let (start, mut checker) = (Instant::now(), Checker::default());
@@ -90,6 +93,61 @@ fn large_frames_are_paid_for(host: &Host) {
     wire.unlimited().send_flow(1, 0..41, 62_500);
     guest.rx[0].expect(&mut Checker::default(), 41);
     assert!(start.elapsed() > Duration::from_millis(480));
+}
+
+/// Either way, 800 frames of 40 segments take half a second.
+fn each_segment_is_paid_for_and_arrives_as_it_was_sent(host: &Host) {
+    let driver =
+        Driver { features: MODERN | GUEST_CSUM | GUEST_TSO4, tx_len: 21_000, ..Driver::default() };
+    let (backend, _, mut guest) =
+        plug(host, "--rate-to-guest 64kseg --rate-from-guest 64kseg", driver);
+    let payload = Vec::from_iter((0..=199).cycle().take(20_000));
+    let large = Packet { tcp: true, segment: Some(500), payload, ..Packet::default() };
+    let (wire, (mut header, frame)) =
+        (Wire::duplex(TAP).with_offloads().unlimited(), large.build());
+
+    let start = Instant::now();
+    (0..800).for_each(|_| wire.send(&large.with_header()));
+    (0..800).for_each(|_| assert_eq!(guest.rx[0].receive().frame(), frame));
+    assert!(
+        start.elapsed() > Duration::from_millis(480) && backend.stats().sum("rx/direct_frames") > 0
+    );
+
+    // The guest claims that nearly all of it is headers.
+    header[2..4].copy_from_slice(&19_900_u16.to_le_bytes());
+    let start = Instant::now();
+    (0..800).for_each(|_| guest.tx[0].push(header, &frame));
+    guest.tx[0].drain();
+    assert!(start.elapsed() > Duration::from_millis(480));
+    (0..800).for_each(|_| assert_eq!(wire.receive()[10..], frame));
+}
+
+/// At this rate the longest frame takes half a second, and the chain would take two minutes.
+fn a_refused_chain_costs_no_more_than_a_frame(host: &Host) {
+    let (backend, wire, mut guest) = plug(host, "--rate-from-guest 1mbit", Driver::default());
+    backend.distrust_guests();
+    let (address, queue) = (guest.memory.allocate(16 << 20), &mut guest.tx[0].queue);
+    Descriptor { address, len: 16 << 20, flags: 0, next: 0 }.store(&guest.memory, queue.table, 0);
+    queue.offer(0);
+    queue.publish();
+    backend.wait_until("it is refused", |stats| stats.sum("tx/drops/too_big") == 1);
+    guest.reset(Driver::default());
+    guest.exchange(&wire, 60);
+}
+
+fn a_debt_outlives_a_reconnection_and_not_its_front_end(host: &Host) {
+    let backend = Backend::start(host, &lossless("--rate-to-guest 1bit --rate-from-guest 1bit"));
+    let wire = Wire::duplex(TAP);
+    Guest::connect(&backend).exchange(&wire, 60);
+    let mut again = Guest::connect(&backend);
+    again.tx[0].send(&frame::build(1, 0, 60));
+    backend.expect_asleep();
+    assert_eq!(backend.stats().sum("tx/frames"), 1);
+    drop(again);
+    // This connects to the front ends' socket from another process.
+    host.sh("ln -s tap0.sock other.admin");
+    refuses(host, &mut Backend::command(), "set --socket-path other --rate-to-guest off", 1, &[]);
+    Guest::connect(&backend).exchange(&wire, 60);
 }
 
 fn a_limit_releases_the_senders_and_blames_nobody(host: &Host) {

@@ -40,6 +40,7 @@ once!(
     half_a_message_is_finished_under_the_successor,
     a_client_without_a_front_end_is_replaced,
     limits_pass_on_unless_they_are_given,
+    what_set_chose_outlives_an_upgrade_with_the_same_option,
     a_successor_that_does_not_fit_is_refused,
     detach_returns_when_the_successor_serves,
     the_successor_commits_in_its_third_message,
@@ -371,6 +372,20 @@ fn limits_pass_on_unless_they_are_given(host: &Host) {
         [modes["rate_to_guest"].as_str(), modes["rate_from_guest"].as_str()],
         [None, Some("5kpps:10ms")]
     );
+}
+
+fn what_set_chose_outlives_an_upgrade_with_the_same_option(host: &Host) {
+    let mut backend = Backend::start(host, "--rate-to-guest 100mbit");
+    backend.set("--rate-to-guest 10mbit,1kpps");
+    for (option, in_force, words) in [
+        ("100mbit", "10mbit:10ms,1kpps:10ms", "from `set` stays"),
+        ("100Mbit:10ms", "10mbit:10ms,1kpps:10ms", "from `set` stays"),
+        ("50mbit", "50mbit:10ms", "is new, and replaces the limit 10mbit"),
+    ] {
+        backend.upgrade(host, &format!("--rate-to-guest {option}"));
+        assert_eq!(backend.stats().0["modes"]["rate_to_guest"], in_force);
+        assert!(backend.log().contains(words), "{}", backend.log());
+    }
 }
 
 fn a_successor_that_does_not_fit_is_refused(host: &Host) {

@@ -3,6 +3,7 @@
 //! ```text
 //! agent echo        checks the stream of each TCP connection and one of UDP, and sends it back
 //! agent sink        counts test frames, and reports and resets the counts for each TCP connection
+//! agent send COUNT  sends test frames to 192.0.2.2 from a socket that blocks, and returns then
 //! agent deaf        listens for test frames and reads none
 //! agent xdp-drop    has each card drop all frames in XDP
 //! agent xdp-pass    has each card pass all frames through XDP
@@ -21,12 +22,13 @@ use serde_json::json;
 fn main() {
     let args: Vec<String> = std::env::args().collect();
     let serve: fn() = match args.get(1).map(String::as_str) {
+        Some("send") => return send(args[2].parse().unwrap()),
         Some("echo") => echo,
         Some("sink") => sink,
         Some("deaf") => deaf,
         Some("xdp-drop") => || xdp(Xdp::Drop),
         Some("xdp-pass") => || xdp(Xdp::Pass),
-        _ => panic!("usage: agent echo|sink|deaf|xdp-drop|xdp-pass"),
+        _ => panic!("usage: agent echo|sink|send COUNT|deaf|xdp-drop|xdp-pass"),
     };
     if args.len() > 2 {
         return serve();
@@ -59,6 +61,12 @@ fn echo() {
             stream::check(&connection, |block| (&connection).write_all(block).unwrap())
         });
     }
+}
+
+fn send(count: u64) {
+    let socket = UdpSocket::bind(("0.0.0.0", 0)).unwrap();
+    socket.connect((qemu_guest::GUEST, rig::frame::PORT)).unwrap();
+    (0..count).for_each(|number| _ = socket.send(&number.to_le_bytes()).unwrap());
 }
 
 fn deaf() {

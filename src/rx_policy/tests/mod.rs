@@ -23,5 +23,11 @@ fn fixed(frames: u16) -> LimitMode {
 
 /// Time has passed, with no limit on the rate, and no word from the TAP.
 fn after(elapsed: Duration, progress: Progress) -> Observation {
-    Observation { elapsed, progress, tap_readable: false, rate: None, quota: Ok(Quota::UNLIMITED) }
+    Observation {
+        elapsed,
+        progress,
+        tap_readable: false,
+        rate: None,
+        quota: Ok(Traffic::UNLIMITED),
+    }
 }

@@ -8,7 +8,6 @@ use std::collections::VecDeque;
 use super::*;
 use crate::aqm::{FlowLoad, FlowLoads};
 use crate::packet::Signature;
-use crate::rate_limit::{Rate, Unit};
 use crate::rx_policy::oversize::BLIND_GRACE;
 
 #[derive(Clone, Copy, Debug)]
@@ -167,7 +166,6 @@ impl World {
     fn decide(&mut self, tap_readable: bool, setting: Setting) -> Worker {
         let caught_up = setting.event_idx && self.driver.step(setting).is_none();
         let look = |in_flight: &mut InFlight| in_flight.observe(self.driver.posted, caught_up);
-        let rate = |_| Rate { unit: Unit::Bits, per_second: 1.try_into().unwrap(), burst: MS };
         let progress = self.in_flight.as_mut().map(look).unwrap_or_default();
         if progress.refilled {
             self.truth.busy = Duration::ZERO;
@@ -176,10 +174,10 @@ impl World {
             elapsed: std::mem::take(&mut self.elapsed),
             tap_readable,
             progress,
-            rate: setting.frame_time.map(rate),
+            rate: setting.frame_time.map(|_| 1),
             quota: match setting.frame_time {
-                None => Ok(Quota::UNLIMITED),
-                Some(_) if self.owed.is_zero() => Ok(Quota { frames: 2, ..Quota::UNLIMITED }),
+                None => Ok(Traffic::UNLIMITED),
+                Some(_) if self.owed.is_zero() => Ok(Traffic { frames: 2, ..Traffic::UNLIMITED }),
                 Some(_) => Err(self.owed),
             },
         });

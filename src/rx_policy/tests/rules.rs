@@ -93,6 +93,26 @@ fn reads_are_deferred_only_while_a_backlog_grows() {
 }
 
 #[test]
+fn deferred_reads_come_before_the_next_delivery() {
+    let mut policy = flooded(Rules { backlog: Backlog::FairQueue, ..rules(8, LimitMode::Off) });
+    policy.complete(BatchOutcome { read: 1, tap_empty: true, ..starved(0, 100) });
+    at_once(&mut policy).unwrap_err();
+    assert!(next(&mut policy, after(NOW, REFILL)).unwrap().reads > 0);
+}
+
+#[test]
+fn the_limit_grows_for_a_fast_guest_that_is_never_quite_starved() {
+    let mut policy = flooded(rules(64, LimitMode::Auto));
+    policy.complete(BatchOutcome { delivered: 64, ..BatchOutcome::default() });
+    for _ in 0..1000 {
+        policy.decide(after(NOW, QUIET));
+        policy.decide(after(MS / 30, Progress { consumed: 33, ..REFILL }));
+        policy.complete(BatchOutcome { delivered: 33, ..BatchOutcome::default() });
+    }
+    assert!(policy.gauges().limit > Some(256));
+}
+
+#[test]
 fn a_limit_on_the_rate_stops_intake_until_its_time() {
     let mut policy = flooded(rules(8, LimitMode::Off));
     let wait = next(&mut policy, Observation { quota: Err(SECOND), ..after(NOW, QUIET) });
@@ -100,9 +120,9 @@ fn a_limit_on_the_rate_stops_intake_until_its_time() {
     let Gauges { stop, intake_stopped, .. } = policy.gauges();
     assert_eq!((stop, intake_stopped), (Some(StopReason::RateLimit), true));
 
-    let quota = Ok(Quota { frames: 3, bytes: 1000 });
+    let quota = Ok(Traffic { frames: 3, bytes: 1000, segments: 3 });
     let budget = next(&mut policy, Observation { quota, ..after(SECOND, QUIET) }).unwrap();
-    assert_eq!((budget.reads, budget.frames, budget.bytes), (3, 3, 1000));
+    assert_eq!((budget.reads, budget.frames, budget.quota.bytes), (3, 3, 1000));
 }
 
 #[test]
@@ -111,7 +131,7 @@ fn no_more_is_read_than_the_rate_lets_through() {
     (0..64).for_each(|_| {
         policy.complete(BatchOutcome { read: 1, read_bytes: 1500, ..BatchOutcome::default() })
     });
-    let quota = Ok(Quota { bytes: 4500, ..Quota::UNLIMITED });
+    let quota = Ok(Traffic { bytes: 4500, ..Traffic::UNLIMITED });
     assert_eq!(next(&mut policy, Observation { quota, ..after(NOW, QUIET) }).unwrap().reads, 3);
 }
 
@@ -143,7 +163,7 @@ fn a_lone_frame_is_followed_by_a_short_batch() {
 #[test]
 fn the_fair_queue_has_the_backlog_only_while_the_rate_is_its_cause() {
     let mut policy = flooded(Rules { queue_at_rate: true, ..rules(8, LimitMode::Off) });
-    let (free, limited) = (Ok(Quota::UNLIMITED), Err(MS));
+    let (free, limited) = (Ok(Traffic::UNLIMITED), Err(MS));
     let surpluses = [(NOW, free), (NOW, limited), (HOLD_DOWN / 2, free), (HOLD_DOWN / 2, free)]
         .map(|(elapsed, quota)| {
             next(&mut policy, Observation { quota, ..after(elapsed, QUIET) }).unwrap().surplus
@@ -154,11 +174,17 @@ fn the_fair_queue_has_the_backlog_only_while_the_rate_is_its_cause() {
 #[test]
 fn the_kernel_segments_all_under_a_low_rate_of_bits() {
     let gso = |(unit, per_second): (Unit, u64)| {
-        let rate = Some(Rate { unit, per_second: per_second.try_into().unwrap(), burst: MS });
+        let rate =
+            Rate { unit, per_second: per_second.try_into().unwrap(), burst: MS }.bits_per_second();
         flooded(rules(8, LimitMode::Off)).decide(Observation { rate, ..after(NOW, QUIET) }).gso
     };
-    let rates = [(Unit::Bits, 100_000_000), (Unit::Bits, 1_000_000_000), (Unit::Frames, 1000)];
-    assert_eq!(rates.map(gso), [Gso::None, Gso::All, Gso::All]);
+    let rates = [
+        (Unit::Bits, 100_000_000),
+        (Unit::Bits, 1_000_000_000),
+        (Unit::Frames, 1000),
+        (Unit::Segments, 1000),
+    ];
+    assert_eq!(rates.map(gso), [Gso::None, Gso::All, Gso::All, Gso::None]);
 }
 
 /// Each millisecond the guest takes `frames`, which came as frames of so many `segments`.

@@ -5,12 +5,12 @@
 
 use vm_memory::VolatileSlice;
 
-use crate::packet::{HEADER_LEN, Header, MAX_FRAME, Offloads};
+use crate::packet::{HEADER_LEN, Header, MAX_FRAME, MAX_HEADERS, Offloads};
+use crate::rate_limit::Traffic;
 use crate::ring::{MAX_DESCRIPTORS, Ring};
 use crate::rx_policy::{InFlight, Kick, Progress};
 use crate::stats::{DropReason, RxStats};
 use crate::worker::pair_config::Format;
-use crate::worker::turn::Work;
 
 /// The Ethernet header and one VLAN tag, which an MTU does not count.
 const LINK_HEADER: usize = 18;
@@ -40,7 +40,7 @@ pub struct Guest<'a> {
     format: Format,
     in_flight: InFlight,
     /// The frames delivered since the last `publish`.
-    unpublished: Work,
+    unpublished: Traffic,
     stats: &'a RxStats,
 }
 
@@ -51,7 +51,7 @@ impl<'a> Guest<'a> {
         in_flight: InFlight,
         stats: &'a RxStats,
     ) -> Self {
-        Self { ring, format, in_flight, unpublished: Work::default(), stats }
+        Self { ring, format, in_flight, unpublished: Traffic::default(), stats }
     }
 
     pub fn ring(&self) -> &Ring<'a> {
@@ -104,8 +104,9 @@ impl<'a> Guest<'a> {
         let Some(header) = self.check(frame, len) else { return OfferResult::Done };
         match self.fit(self.format.header_len + len) {
             Fit::Chains(count) => {
+                let segments = header.segments(&frame[HEADER_LEN..], len);
                 self.ring.fill(self.guest_view(frame, header, count));
-                self.complete(len, count);
+                self.complete(len, segments, count);
             }
             Fit::NotYet => return OfferResult::NoRoom,
             Fit::Never => self.stats.queue.dropped(DropReason::TooBig, 1),
@@ -137,8 +138,10 @@ impl<'a> Guest<'a> {
     pub(super) fn complete_direct(&mut self, tap_header: &mut [u8], len: usize) {
         let Some(header) = self.check(tap_header, len) else { return };
         if let Fit::Chains(count) = self.fit(self.format.header_len + len) {
+            let start = &mut [0; MAX_HEADERS][..len.min(MAX_HEADERS)];
+            self.copy_back(start);
             self.ring.fill(self.guest_view(tap_header, header, count));
-            self.complete(len, count);
+            self.complete(len, header.segments(start, len), count);
             self.stats.direct_frames.add(1);
         } else {
             self.stats.queue.dropped(DropReason::TooBig, 1);
@@ -150,12 +153,12 @@ impl<'a> Guest<'a> {
         self.ring.copy_out(0, self.format.header_len, to);
     }
 
-    pub(super) fn unpublished(&self) -> Work {
+    pub(super) fn unpublished(&self) -> Traffic {
         self.unpublished
     }
 
     /// Shows the guest the frames of this batch, with at most one interrupt, and returns them.
-    pub(super) fn publish(&mut self) -> Work {
+    pub(super) fn publish(&mut self) -> Traffic {
         self.ring.publish();
         std::mem::take(&mut self.unpublished)
     }
@@ -211,10 +214,10 @@ impl<'a> Guest<'a> {
         VolatileSlice::from(&mut frame[start..])
     }
 
-    fn complete(&mut self, len: usize, chains: u16) {
+    fn complete(&mut self, len: usize, segments: usize, chains: u16) {
         (0..chains).fold(self.format.header_len + len, |rest, _| self.ring.complete(rest));
         self.in_flight.delivered(chains);
-        self.unpublished.add_frame(len);
+        self.unpublished += Traffic::frame(len, segments);
         self.stats.queue.delivered(len);
     }
 }

@@ -1,7 +1,5 @@
 //! Shows the policy's state to the outside: in the counters, and to perf.
 
-use std::time::Duration;
-
 use probe::probe;
 
 use crate::rx_policy::{Gauges, Health, Observation};
@@ -23,12 +21,11 @@ impl<'s> Metrics<'s> {
         if progress.refilled || progress.consumed > 0 {
             probe!(vhost_user_tap, refill, self.pair, progress.consumed);
         }
-        let nanoseconds = |time: Duration| time.as_nanos().try_into().unwrap_or(0);
         if self.gauges.intake_stopped {
-            self.stats.stopped_ns.add(nanoseconds(elapsed));
+            self.stats.stopped_ns.add_time(elapsed);
         }
         if let Some(reason) = self.gauges.stop {
-            self.stats.stop_reasons_ns[&reason].add(nanoseconds(elapsed));
+            self.stats.stop_reasons_ns[&reason].add_time(elapsed);
         }
     }
 

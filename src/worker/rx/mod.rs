@@ -72,7 +72,7 @@ impl<'s> Rx<'s> {
         Self {
             rules,
             policy: Policy::new(rules),
-            tokens: TokenCache::new(None, Instant::now()),
+            tokens: TokenCache::default(),
             source: Source::new(pair, coalescing, stats),
             waiting: Waiting::new(rules.batch, stats),
             metrics: Metrics::new(pair, stats),
@@ -109,7 +109,7 @@ impl<'s> Rx<'s> {
             elapsed: now - std::mem::replace(&mut self.decided, now),
             tap_readable: std::mem::take(&mut self.tap_readable),
             progress: guest.as_deref_mut().map(Guest::progress).unwrap_or_default(),
-            rate: self.tokens.rate(),
+            rate: self.tokens.bits_per_second(),
             quota: self.tokens.quota(now).map_err(|due| due - now),
         };
         let decision = self.policy.decide(seen);
@@ -135,7 +135,7 @@ impl<'s> Rx<'s> {
         let intake = self.source.read(tap, budget, self.waiting.slots(), guest.as_deref_mut())?;
         let offered = self.waiting.deliver(budget, guest.as_deref_mut(), self.decided);
         let delivered = guest.map(Guest::publish).unwrap_or_default();
-        self.tokens.spend(delivered.frames, delivered.bytes, self.decided);
+        self.tokens.spend(delivered, self.decided);
         let batch = BatchOutcome {
             read: intake.work.frames,
             read_bytes: intake.work.bytes,
@@ -171,7 +171,7 @@ impl<'s> Rx<'s> {
     where
         's: 'a,
     {
-        self.tokens = TokenCache::new(config.limits.to_guest.clone(), Instant::now());
+        self.tokens = TokenCache::new(&config.limits.to_guest, Instant::now());
         let (known, in_flight) = (self.ring.take(), self.in_flight.take());
         let Some((id, ring)) = ring else {
             let state = if config.discard_rx { RingState::Disabled } else { RingState::Stopped };

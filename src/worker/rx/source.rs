@@ -104,7 +104,7 @@ impl<'s> Source<'s> {
     ) -> io::Result<ReadOutcome> {
         let (mut intake, offloads) = (ReadOutcome::default(), guest.offloads());
         while intake.work.frames < budget.direct
-            && intake.work.bytes < budget.bytes
+            && !guest.unpublished().reaches(budget.quota)
             && !intake.tap_empty
             && !intake.work.ends_turn()
         {

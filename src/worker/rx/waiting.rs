@@ -93,7 +93,7 @@ impl<'s> Waiting<'s> {
     fn offer(&mut self, budget: Budget, guest: &mut Guest<'_>, now: Instant) -> DeliveryOutcome {
         let (mut offered, offloads) = (DeliveryOutcome::default(), guest.offloads());
         guest.prefetch(budget.frames.min(self.len()));
-        while offered.work.frames < budget.frames && guest.unpublished().bytes < budget.bytes {
+        while offered.work.frames < budget.frames && !guest.unpublished().reaches(budget.quota) {
             let fair = self.fair.as_mut().filter(|fair| fair.len() > 0);
             let from_queue = fair.is_some();
             let (front, segmenter) = match fair {

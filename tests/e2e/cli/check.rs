@@ -18,6 +18,7 @@ once!(
     a_user_without_root_is_given_the_commands_for_root[Backpressure],
     a_tap_that_leads_nowhere_is_found[Backpressure],
     a_guest_that_takes_nothing_is_found[Backpressure],
+    the_health_check_passes_only_a_card_that_works[Backpressure],
 );
 
 /// The exit code, and the fix of each finding by its id.
@@ -206,6 +207,29 @@ fn a_tap_that_leads_nowhere_is_found(host: &Host) {
         host.sh(damage);
         mend(host, &expect(Backend::command(), TAP, 0, "port_not_forwarding"));
         wait_until("the port forwards", || ids(Backend::command()).is_empty());
+    }
+}
+
+fn the_health_check_passes_only_a_card_that_works(host: &Host) {
+    let codes = || {
+        ["", "--strict"]
+            .map(|mode| run(&mut Backend::command(), &format!("check --tap tap0 {mode}")).0)
+    };
+    assert_eq!(codes(), [0, 1]);
+    host.sh(
+        "ip tuntap add tap0 mode tap; ip link set tap0 up; ip address add 192.0.2.1/24 dev tap0",
+    );
+    assert_eq!(codes(), [0, 1]);
+    let backend = Backend::start(host, "");
+    assert_eq!(codes(), [0, 1]);
+    let _guest = Guest::connect(&backend);
+    assert_eq!((codes(), ids(Backend::command())), ([0, 0], vec!["long_ring".into()]));
+    for damage in [
+        "ip link set tap0 down",
+        "ip link set tap0 up; tc qdisc replace dev tap0 root pfifo limit 5",
+    ] {
+        host.sh(damage);
+        assert_eq!(codes(), [0, 1]);
     }
 }
 

@@ -2,4 +2,5 @@
 
 pub mod attach;
 mod faults;
+mod host;
 mod operations;

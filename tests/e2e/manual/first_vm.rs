@@ -6,15 +6,15 @@ use rig::{Host, wait_until};
 
 use super::page::Page;
 use super::reader::Reader;
-use crate::support::tools::Tool::{Nftables, Package, RealGuest, Sudo, Systemd};
+use crate::support::tools::Tool::{Ifupdown, Nft, Package, RealGuest, Sudo, Systemd};
 use crate::support::tools::{Kvm, Lab, PACKAGE, fetched};
 
-once!(leads_to_a_monitored_guest[Lab, Kvm, Backpressure, RealGuest, Sudo, Systemd, Nftables, Package]);
+once!(leads_to_a_monitored_guest[Lab, Kvm, Backpressure, RealGuest, Sudo, Systemd, Ifupdown, Nft, Package]);
 
 const PAGE: &str = "docs/first-vm.md";
 
 /// A host at 203.0.113.1 that has no route to the guest's network, and so answers only through NAT.
-pub fn connect_outside(host: &Host) {
+fn connect_outside(host: &Host) {
     host.sh("ip netns add outside; ip link add uplink up type veth peer eth0 netns outside
          ip address add 203.0.113.2/24 dev uplink
          ip -n outside address add 203.0.113.1/24 dev eth0; ip -n outside link set eth0 up");
@@ -22,11 +22,11 @@ pub fn connect_outside(host: &Host) {
 
 /// The package has been built beforehand. apt has no archive, and knows only the packages that the
 /// page needs, since reading the host's database would take minutes in an emulated lab.
-fn provide_package(host: &Host, reader: &mut Reader<'_>) {
+pub fn provide_package(host: &Host, reader: &mut Reader<'_>) {
     std::fs::copy(fetched(PACKAGE), host.path("package.deb")).unwrap();
     reader.sh(r#"mkdir packaging; echo 'echo package.deb' > packaging/build-deb; chmod +x packaging/*
         fields='Package: ${Package}\nStatus: ${Status}\nVersion: ${Version}\nArchitecture: amd64\n\n'
-        dpkg-query -W -f "$fields" libc6 libgcc-s1 qemu-system-x86 nftables iputils-ping > status
+        dpkg-query -W -f "$fields" libc6 libgcc-s1 qemu-system-x86 ifupdown nftables iputils-ping > status
         for directory in /etc/apt /var/lib/{apt,dpkg}; do sudo mount -t tmpfs none $directory; done
         sudo mkdir /etc/apt/{apt.conf,sources.list}.d /var/lib/dpkg/{info,updates}; sudo cp status /var/lib/dpkg"#);
 }

@@ -5,3 +5,4 @@ mod page;
 mod reader;
 mod recipes;
 mod reference;
+mod tenants;

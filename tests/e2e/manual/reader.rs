@@ -5,6 +5,7 @@
 
 use std::fs;
 use std::process::Command;
+use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use qemu_guest::{Accelerator, Config, Machine, Qemu};
 use rig::{Backend, Host, Process, wait_for, wait_until};
@@ -15,13 +16,40 @@ pub const USER: &str = "reader";
 /// The manual's blocks that keep running have started once they print this.
 const READY: &str = "info: ready";
 
+/// The first process of a PID namespace.
+struct Init {
+    pid: String,
+    parent: Process,
+}
+
+impl Init {
+    fn start(host: &Host, program: &[&str]) -> Self {
+        let mut command = Command::new("unshare");
+        command.args(["--pid", "--fork", "--mount-proc", "--kill-child"]).args(program);
+        let parent = Process::spawn(&mut command, host.path("init.log"));
+        let pid = wait_for("the namespace has its /proc", || {
+            let child = parent.threads("children").concat().trim().to_owned();
+            let name = fs::read_to_string(format!("/proc/{child}/comm")).ok()?;
+            (name.trim() != "unshare").then_some(child)
+        });
+        Self { pid, parent }
+    }
+
+    fn systemd(host: &Host) -> Self {
+        let program = ["env", "container=lab", "/lib/systemd/systemd", "--unit=multi-user.target"];
+        let init = Self::start(host, &program);
+        wait_until("systemd answers", || fs::exists("/run/systemd/private").unwrap());
+        init
+    }
+}
+
 pub struct Reader<'h> {
     host: &'h Host,
     guests: Vec<Machine>,
     terminals: Vec<Process>,
-    /// The first process of the PID namespace, and its parent.
-    init: String,
-    _namespace: Process,
+    init: Init,
+    /// Two instances of systemd would share their cgroups.
+    _cgroups: Option<MutexGuard<'static, ()>>,
 }
 
 impl<'h> Reader<'h> {
@@ -33,12 +61,14 @@ impl<'h> Reader<'h> {
             "usermod --append --groups kvm {USER}; touch /usr/local/bin/vhost-user-tap
              mount --bind {program} /usr/local/bin/vhost-user-tap"
         ));
-        Self::start(host, &["sleep", "infinity"])
+        Self::start(host, Init::start(host, &["sleep", "infinity"]), None)
     }
 
     /// On a system that runs systemd and nothing else. That uses the host's cgroups, so it is for
     /// the lab only.
     pub fn with_systemd(host: &'h Host) -> Self {
+        static CGROUPS: Mutex<()> = Mutex::new(());
+        let cgroups = CGROUPS.lock().unwrap_or_else(PoisonError::into_inner);
         prepare_system(host);
         host.sh("mount -t cgroup2 none /sys/fs/cgroup
              mkdir -p /run/systemd/system
@@ -46,22 +76,20 @@ impl<'h> Reader<'h> {
                  printf '[Unit]\\nDefaultDependencies=no\\n' > /run/systemd/system/$target.target
              done
              rm -r /etc/systemd/system/*.wants /lib/systemd/system/*.wants");
-        let init = ["env", "container=lab", "/lib/systemd/systemd", "--unit=basic.target"];
-        let reader = Self::start(host, &init);
-        wait_until("systemd answers", || fs::exists("/run/systemd/private").unwrap());
-        reader
+        Self::start(host, Init::systemd(host), Some(cgroups))
     }
 
-    fn start(host: &'h Host, init: &[&str]) -> Self {
-        let mut command = Command::new("unshare");
-        command.args(["--pid", "--fork", "--mount-proc", "--kill-child"]).args(init);
-        let namespace = Process::spawn(&mut command, host.path("init.log"));
-        let init = wait_for("the namespace has its /proc", || {
-            let child = namespace.threads("children").concat().trim().to_owned();
-            let name = fs::read_to_string(format!("/proc/{child}/comm")).ok()?;
-            (name.trim() != "unshare").then_some(child)
-        });
-        Self { host, guests: Vec::new(), terminals: Vec::new(), init, _namespace: namespace }
+    fn start(host: &'h Host, init: Init, cgroups: Option<MutexGuard<'static, ()>>) -> Self {
+        Self { host, guests: Vec::new(), terminals: Vec::new(), init, _cgroups: cgroups }
+    }
+
+    /// Kills all processes, runs `forget` to undo what only the kernel knew, and starts systemd anew.
+    pub fn reboot(&mut self, forget: &str) {
+        self.host.sh(&format!("kill -KILL {}", self.init.pid));
+        self.init.parent.wait();
+        self.guests.clear();
+        self.host.sh(&format!("{forget}; rm -rf /run/vhost-user-tap /run/systemd/private"));
+        self.init = Init::systemd(self.host);
     }
 
     /// Types the blocks under a heading, such as `docs/usage.md#a-bridge`, and returns what they
@@ -117,7 +145,7 @@ impl<'h> Reader<'h> {
     fn shell(&self, script: &str) -> Command {
         let (home, mut command) =
             (self.host.path("").display().to_string(), Command::new("nsenter"));
-        command.args(["--target", &self.init, "--pid", "--mount", &format!("--wdns={home}")]);
+        command.args(["--target", &self.init.pid, "--pid", "--mount", &format!("--wdns={home}")]);
         command.args(["setpriv", "--reuid", USER, "--regid", USER, "--init-groups"]);
         command.args(["bash", "-eo", "pipefail", "-c", script]).env_clear();
         command.envs([("PATH", "/usr/local/bin:/usr/bin:/bin"), ("USER", USER)]);

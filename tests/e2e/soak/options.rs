@@ -2,7 +2,7 @@
 
 use fastrand::Rng;
 
-pub const RATES: [&str; 5] = ["off", "off", "400kpps", "3gbit:1ms", "400mbit"];
+pub const RATES: [&str; 6] = ["off", "off", "400kpps", "3gbit:1ms", "400mbit", "2gbit,500kseg"];
 
 #[derive(Clone, Debug)]
 pub struct Options {
@@ -34,6 +34,7 @@ impl Options {
             ("--stall-timeout", timeouts),
             ("--rate-to-guest", &RATES),
             ("--rate-from-guest", &RATES),
+            ("--sndbuf", &["off", "256kb"]),
             ("--coalesce", &["on", "off"]),
             ("--rx-limit", &["auto", "auto", "off", "48"]),
             ("--batch", &["64", "64", "7"]),

@@ -29,7 +29,9 @@ pub enum Tool {
     Man,
     Perf,
     Sudo,
-    Nftables,
+    Nft,
+    Dnsmasq,
+    Ifupdown,
     /// The Debian package of this checkout.
     Package,
 }
@@ -63,7 +65,9 @@ impl Need for Tool {
             Self::Perf => installed("perf"),
             Self::Man => installed("man"),
             Self::Sudo => installed("sudo"),
-            Self::Nftables => installed("nft"),
+            Self::Nft => installed("nft"),
+            Self::Ifupdown => installed("ifup"),
+            Self::Dnsmasq => installed("dnsmasq"),
             Self::Package => fetched(PACKAGE).exists(),
         }
     }

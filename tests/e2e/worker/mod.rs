@@ -2,3 +2,4 @@
 
 mod bad_rings;
 pub mod datapath;
+mod sndbuf;

@@ -131,3 +131,13 @@ impl Host {
             .unwrap()
     }
 }
+
+/// Makes the bridge `br0` with `ports`. It sends nothing of its own, and leaves frames as they are.
+pub fn bridge(host: &Host, ports: &[&str]) {
+    host.sh(&format!(
+        "ip link add br0 up type bridge mcast_snooping 0
+         for hook in /proc/sys/net/bridge/bridge-nf-call-*; do [ ! -e $hook ] || echo 0 > $hook; done
+         for port in {}; do ip link set $port master br0 up; done",
+        ports.join(" ")
+    ));
+}

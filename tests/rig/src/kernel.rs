@@ -28,6 +28,11 @@ pub enum KernelFeature {
     HugePages,
     /// Probes in programs, for perf.
     Uprobes,
+    /// The family `netdev` of nftables.
+    #[strum(to_string = "nf-tables")]
+    Nftables,
+    /// IPv6.
+    Ipv6,
 }
 
 impl KernelFeature {
@@ -55,6 +60,11 @@ impl KernelFeature {
                 .success(),
             Self::VhostNet => File::open("/dev/vhost-net").is_ok(),
             Self::Uprobes => fs::exists("/sys/bus/event_source/devices/uprobe").unwrap(),
+            Self::Nftables => {
+                let chain = "add table netdev t; add chain netdev t c { type filter hook ingress device lo priority 0; }";
+                Command::new("nft").arg(chain).output().is_ok_and(|output| output.status.success())
+            }
+            Self::Ipv6 => fs::exists("/proc/sys/net/ipv6").unwrap(),
             Self::Pktgen => fs::exists("/proc/thread-self/net/pktgen").unwrap(),
             Self::HugePages => fs::read_to_string("/proc/sys/vm/nr_overcommit_hugepages")
                 .is_ok_and(|pages| pages.trim() != "0"),

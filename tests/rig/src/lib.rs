@@ -36,7 +36,7 @@ pub use card::{Card, VhostNet, VhostUser};
 pub use control::Control;
 pub use driver::{Driver, Kicks};
 pub use guest::Guest;
-pub use host::{Drops, Host, QdiscCounts, TAP, artefact};
+pub use host::{Drops, Host, QdiscCounts, TAP, artefact, bridge};
 pub use kernel::{KernelFeature, kernel_release};
 pub use memory::Memory;
 pub use neighbours::{Behaviour, Neighbours};

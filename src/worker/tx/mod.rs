@@ -2,9 +2,12 @@
 //!
 //! Each round takes a batch of chains, has the kernel copy them straight from the guest's memory,
 //! and publishes them. With coalescing, a run of frames goes in one write, from the merger's copy.
+//! While the TAP's send buffer is full or a limit is used up, the chains stay in the guest's ring.
 //!
 //! Invariant: each chain is completed once, in order, and its frame is either sent or counted as
 //! dropped.
+
+mod head;
 
 use std::io;
 use std::time::Instant;
@@ -13,14 +16,15 @@ use nix::errno::Errno;
 use probe::probe;
 use vm_memory::VolatileSlice;
 
+use self::head::Head;
 use super::pair_config::PairConfig;
 use super::turn::{Turn, Work};
 use crate::logging::LogLimiter;
 use crate::offload::{Frames, Merger, Role};
 use crate::packet::{HEADER_LEN, MAX_FRAME, MIN_FRAME};
-use crate::rate_limit::{Quota, TokenCache};
+use crate::rate_limit::{TokenCache, Traffic};
 use crate::ring::{Chain, Ring};
-use crate::stats::{DropReason, QueueStats};
+use crate::stats::{DropReason, TxStats};
 use crate::tap_io::{Batch, Outcome, QueueIo};
 
 /// A chain in a batch.
@@ -30,6 +34,8 @@ struct Outgoing {
     first_slice: usize,
     /// Why it is not even offered to the kernel.
     refusal: Option<DropReason>,
+    /// What it costs under the limits, which is never more than a frame may.
+    cost: Traffic,
 }
 
 struct InRing<'t, 'a> {
@@ -52,17 +58,20 @@ pub struct Tx<'a> {
     ring: Ring<'a>,
     header_len: usize,
     discard: bool,
+    filtered: bool,
     batch: Vec<Outgoing>,
+    /// One for each frame of the batch, if the backend has to look at its headers.
+    heads: Vec<Head>,
     merger: Merger,
     /// What came of each frame's write, if it had one.
     outcomes: Vec<Option<Outcome>>,
     max_batch: usize,
-    /// The TAP had no room, and has not been reported writable since.
-    blocked: bool,
+    /// The TAP had no room, and has not been reported writable since. The wait is counted up to then.
+    blocked: Option<Instant>,
     tokens: TokenCache,
     /// Frames wait for the limit on the rate until then.
     deadline: Option<Instant>,
-    stats: &'a QueueStats,
+    stats: &'a TxStats,
     warnings: &'a LogLimiter,
 }
 
@@ -73,7 +82,7 @@ impl<'a> Tx<'a> {
         config: &PairConfig,
         max_batch: usize,
         merger: Merger,
-        stats: &'a QueueStats,
+        stats: &'a TxStats,
         warnings: &'a LogLimiter,
     ) -> Self {
         let (header_len, discard) = (config.format.header_len, config.discard_tx);
@@ -83,12 +92,14 @@ impl<'a> Tx<'a> {
             ring,
             header_len,
             discard,
+            filtered: config.filtered,
             batch,
+            heads: Vec::new(),
             merger,
             outcomes,
             max_batch,
-            blocked: false,
-            tokens: TokenCache::new(config.limits.from_guest.clone(), Instant::now()),
+            blocked: None,
+            tokens: TokenCache::new(&config.limits.from_guest, Instant::now()),
             deadline: None,
             stats,
             warnings,
@@ -97,7 +108,8 @@ impl<'a> Tx<'a> {
 
     pub fn poll(&mut self, tap: &mut QueueIo) -> io::Result<Turn> {
         let mut total = Work::default();
-        while !self.blocked && !total.ends_turn() {
+        self.count_wait();
+        while self.blocked.is_none() && !total.ends_turn() {
             self.ring.pop(self.max_batch - self.ring.chains().len());
             if self.ring.chains().is_empty() {
                 break;
@@ -109,10 +121,10 @@ impl<'a> Tx<'a> {
             let Ok(quota) = quota else { break };
             self.choose_batch(quota);
             self.write_batch(tap)?;
-            let work = self.complete_batch()?;
-            let bytes = work.bytes.saturating_sub(work.frames * self.header_len);
-            self.tokens.spend(work.frames, bytes, now);
-            self.stats.took_batch(work.frames);
+            let cost = self.complete_batch()?;
+            self.tokens.spend(cost, now);
+            let work = Work::from(cost);
+            self.stats.queue.took_batch(work.frames);
             self.ring.publish();
             probe!(vhost_user_tap, tx_batch, self.pair, work.frames);
             total += work;
@@ -121,15 +133,27 @@ impl<'a> Tx<'a> {
     }
 
     /// The oldest chains, as far as the turn and `quota` allow.
-    fn choose_batch(&mut self, quota: Quota) {
-        let (mut first_slice, mut planned) = (0, Work::default());
+    fn choose_batch(&mut self, quota: Traffic) {
+        let (mut first_slice, mut total) = (0, Traffic::default());
+        let copies_heads = self.filtered || self.tokens.counts_segments();
         self.batch.clear();
+        self.heads.clear();
         for &chain in self.ring.chains() {
-            self.batch.push(Outgoing { chain, first_slice, refusal: self.refusal(&chain) });
+            let len = chain.len.saturating_sub(self.header_len).min(MAX_FRAME);
+            let (mut refusal, mut cost) = (self.refusal(&chain), Traffic::frame(len, 1));
+            if copies_heads {
+                let copy = |offset, to: &mut [u8]| self.ring.copy_out(first_slice, offset, to);
+                let head = Head::new(self.header_len, len, copy);
+                if self.filtered && !head.has_checksum_in_place() {
+                    refusal.get_or_insert(DropReason::Offload);
+                }
+                cost.segments = if refusal.is_none() { head.segments(len) } else { 1 };
+                self.heads.push(head);
+            }
+            self.batch.push(Outgoing { chain, first_slice, refusal, cost });
             first_slice += chain.slices;
-            planned.add_frame(chain.len);
-            if planned.ends_turn() || planned.frames >= quota.frames || planned.bytes >= quota.bytes
-            {
+            total += cost;
+            if total.reaches(quota) || Work::from(total).ends_turn() {
                 break;
             }
         }
@@ -140,18 +164,23 @@ impl<'a> Tx<'a> {
         let (merged, mut padding) = (VolatileSlice::from(merged), [0; HEADER_LEN]);
         let padding = VolatileSlice::from(&mut padding[self.header_len..]);
         let (mut writes, mut slices) = (tap.batch(), self.ring.slices());
+        let mut heads = self.heads.iter_mut();
         for (frame, role) in self.batch.iter().zip(roles) {
             let mut parts = slices.by_ref().take(frame.chain.slices);
-            match role {
-                Role::Alone if frame.refusal.is_none() => push(&mut writes, &mut parts, padding),
-                Role::Leads(run) => writes.push(merged.subslice(run.start, run.len())),
-                Role::Alone | Role::Follows(_) => {}
+            match (role, heads.next()) {
+                (Role::Leads(run), _) => writes.push(merged.subslice(run.start, run.len())),
+                (Role::Follows(_), _) => {}
+                (Role::Alone, _) if frame.refusal.is_some() => {}
+                (Role::Alone, None) => push(&mut writes, &mut parts, padding),
+                (Role::Alone, Some(head)) => {
+                    writes.push(head.followed_by(&mut parts, self.header_len))
+                }
             }
             parts.for_each(drop);
         }
 
         let outcomes = writes.write()?;
-        self.stats.trips.add(outcomes.iter().filter(|outcome| outcome.is_ok()).count());
+        self.stats.queue.trips.add(outcomes.iter().filter(|outcome| outcome.is_ok()).count());
         let mut outcomes = outcomes.iter().copied();
         self.outcomes.clear();
         for (frame, role) in self.batch.iter().zip(roles) {
@@ -165,24 +194,27 @@ impl<'a> Tx<'a> {
     }
 
     /// Counts and completes the frames, up to the first for which the TAP had no room.
-    fn complete_batch(&mut self) -> io::Result<Work> {
-        let mut work = Work::default();
-        for (Outgoing { chain, refusal, .. }, outcome) in self.batch.iter().zip(&self.outcomes) {
+    fn complete_batch(&mut self) -> io::Result<Traffic> {
+        let mut total = Traffic::default();
+        for (Outgoing { chain, refusal, cost, .. }, outcome) in
+            self.batch.iter().zip(&self.outcomes)
+        {
             match (refusal, outcome) {
                 (Some(reason), _) => self.drop_frame(chain, *reason),
-                (None, Some(Ok(_))) => self.stats.delivered(chain.len - self.header_len),
+                (None, Some(Ok(_))) => self.stats.queue.delivered(chain.len - self.header_len),
                 (None, Some(Err(Errno::EIO))) => self.drop_frame(chain, DropReason::LinkDown),
                 (None, Some(Err(Errno::EBADFD))) => return Err(Errno::EBADFD.into()),
                 (None, Some(Err(_))) => self.drop_frame(chain, DropReason::Refused),
                 (None, None) => {
-                    self.blocked = true;
+                    self.blocked = Some(Instant::now());
+                    self.stats.sndbuf_waits.add(1);
                     break;
                 }
             }
             self.ring.complete(0);
-            work.add_frame(chain.len);
+            total += *cost;
         }
-        Ok(work)
+        Ok(total)
     }
 
     fn refusal(&self, chain: &Chain) -> Option<DropReason> {
@@ -197,7 +229,7 @@ impl<'a> Tx<'a> {
 
     #[cold]
     fn drop_frame(&self, chain: &Chain, reason: DropReason) {
-        self.stats.dropped(reason, 1);
+        self.stats.queue.dropped(reason, 1);
         match chain.error {
             Some(error) => {
                 self.warnings.warn(format_args!("dropped a frame from the guest: {error}"))
@@ -214,7 +246,7 @@ impl<'a> Tx<'a> {
     }
 
     pub fn awaits_tap(&self) -> bool {
-        self.blocked
+        self.blocked.is_some()
     }
 
     pub fn deadline(&self) -> Option<Instant> {
@@ -222,15 +254,29 @@ impl<'a> Tx<'a> {
     }
 
     pub fn tap_became_writable(&mut self) {
-        self.blocked = false;
+        self.count_wait();
+        self.blocked = None;
+    }
+
+    fn count_wait(&mut self) {
+        if let Some(since) = &mut self.blocked {
+            let now = Instant::now();
+            self.stats.sndbuf_wait_ns.add_time(now - std::mem::replace(since, now));
+        }
     }
 
     /// Before sleeping, asks the guest for a kick and checks the ring again. Returns true if there
     /// is no need to wait.
     pub fn request_kick(&mut self) -> bool {
-        !self.blocked
+        self.blocked.is_none()
             && self.deadline.is_none()
             && self.ring.request_kick(self.ring.next_avail(), 1)
+    }
+}
+
+impl Drop for Tx<'_> {
+    fn drop(&mut self) {
+        self.count_wait();
     }
 }
 
