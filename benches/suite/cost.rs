@@ -5,6 +5,7 @@ use crate::load::{Load, STACK_HEAD, Traffic};
 use crate::reference::Reference;
 use crate::timing::{BARE, Contestant, TESTPMD};
 
+pub const SNDBUF: &str = "sndbuf 256kb";
 pub const MANY_BUFFERS: &str = "bare, 256 buffers";
 
 const RX: Traffic = Traffic::RxFrames { head: STACK_HEAD };
@@ -37,6 +38,7 @@ pub fn measure(run: &mut Run<'_>) {
         ("aqm", Contestant::Backend("--backpressure off --aqm fq-codel")),
         (MANY_BUFFERS, Contestant::Loop(Reference::ManyBuffers)),
         ("bare io_uring", Contestant::Loop(Reference::Uring)),
+        (SNDBUF, Contestant::Backend("--sndbuf 256kb")),
         ("io plain", Contestant::Backend("--io plain")),
         ("vhost-net", Contestant::VhostNet),
         ("testpmd", Contestant::Peer(TESTPMD.into())),
@@ -51,11 +53,12 @@ pub fn measure(run: &mut Run<'_>) {
         for case in CASES {
             for (name, contestant) in &contestants {
                 // Those that no target depends on have fewer repeats, and some differ only in RX.
-                let major =
-                    matches!(*name, BARE | "backend" | "rx-limit off" | "vhost-net" | "peer")
-                        || (*name == MANY_BUFFERS && case.len > 1514);
+                let major = matches!(
+                    *name,
+                    BARE | "backend" | "rx-limit off" | "vhost-net" | "peer" | SNDBUF
+                ) || (*name == MANY_BUFFERS && case.len > 1514);
                 let rx_only = matches!(*name, "rx-limit off" | "aqm");
-                if (major || repeat < 3) && (!rx_only || case.is_rx()) {
+                if (major || repeat < 3) && if case.is_rx() { *name != SNDBUF } else { !rx_only } {
                     contestant.record(run, name, case);
                 }
             }

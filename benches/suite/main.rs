@@ -3,6 +3,7 @@
 //! Each scenario measures its contestants in turn, several times over, so that a ratio compares
 //! runs that lay side by side.
 
+mod bridge;
 mod coalesce;
 mod compare;
 mod contestant;
@@ -57,6 +58,8 @@ enum Scenario {
     Delay,
     /// What a dead or slow guest costs a healthy one
     Neighbour,
+    /// From one guest to another across a bridge, with --sndbuf and without
+    Bridge,
     /// How well limits on rates are kept
     Rate,
     /// The delay of a sparse flow behind a limit on the rate, beside tc's
@@ -143,7 +146,7 @@ impl Options {
     fn lacking(&self, scenario: Scenario) -> Vec<rig::KernelFeature> {
         let mut needs = match scenario {
             Scenario::Coupling => self.coupling.needs(),
-            Scenario::Neighbour => vec![rig::KernelFeature::Backpressure],
+            Scenario::Neighbour | Scenario::Bridge => vec![rig::KernelFeature::Backpressure],
             _ => Vec::new(),
         };
         needs.retain(|feature| !feature.is_present());
@@ -258,6 +261,7 @@ fn run(mut options: Options) -> Result<(), String> {
             Scenario::Overhead => overhead::measure,
             Scenario::Delay => delay::measure,
             Scenario::Neighbour => neighbour::measure,
+            Scenario::Bridge => bridge::measure,
             Scenario::Rate => rate::measure,
             Scenario::Shaping => shaping::measure,
             Scenario::Upgrade => upgrade::measure,

@@ -9,8 +9,16 @@ use crate::Run;
 
 pub const ERROR: &str = "% off the limit";
 pub const DIRECTIONS: [&str; 2] = ["to-guest", "from-guest"];
-pub const LIMITS: [(&str, f64); 4] =
-    [("1mbit", 1e6), ("10mbit", 1e7), ("100mbit", 1e8), ("1gbit", 1e9)];
+/// With the bits a second that each comes to.
+pub const LIMITS: [(&str, f64); 7] = [
+    ("1mbit", 1e6),
+    ("10mbit", 1e7),
+    ("100mbit", 1e8),
+    ("1gbit", 1e9),
+    ("4mbit,1kpps", 4e6),
+    ("40mbit,1kpps", 8e3 * LEN as f64),
+    ("1gbit,50kpps,20kseg", 16e4 * LEN as f64),
+];
 
 const LEN: usize = 1514;
 const WARM_UP: Duration = Duration::from_millis(200);

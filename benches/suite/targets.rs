@@ -3,7 +3,7 @@
 use crate::results::{Results, markdown, median, summary};
 use crate::timing::{BARE, TIME};
 use crate::{
-    coalesce, cost, delay, fleet, flood, neighbour, overhead, rate, shaping, tcp, upgrade,
+    bridge, coalesce, cost, delay, fleet, flood, neighbour, overhead, rate, shaping, tcp, upgrade,
 };
 
 #[derive(Clone, Copy)]
@@ -74,6 +74,7 @@ pub fn table(results: &Results) -> (String, usize) {
         ("TX 65000", cost::MANY_BUFFERS, 1.05),
     ] {
         table.ratio(["cost", case, TIME], "backend", baseline, AtMost(most));
+        table.ratio(["cost", case, TIME], "backend", "peer", AtMost(1.05));
     }
     for (load, most) in coalesce::MERGEABLE {
         if let Some(most) = most {
@@ -133,8 +134,15 @@ pub fn table(results: &Results) -> (String, usize) {
     for (case, _) in neighbour::BEHAVIOURS {
         table.value(["neighbour", case, neighbour::THROUGH], "backend", AtLeast(99.0));
     }
+    table.value(["bridge", bridge::UDP, bridge::LOST], bridge::SNDBUF, AtMost(0.0));
+    for (case, _) in bridge::RECEIVERS {
+        table.value(["bridge", case, bridge::HELD], bridge::SNDBUF, AtMost(4.0));
+    }
+    for case in ["TX 60", "TX 1514", "TX 65000"] {
+        table.ratio(["cost", case, TIME], cost::SNDBUF, "backend", AtMost(1.03));
+    }
     for (direction, (limit, _)) in itertools::iproduct!(rate::DIRECTIONS, rate::LIMITS) {
-        table.value(["rate", direction, rate::ERROR], limit, AtMost(3.0));
+        table.value(["rate", direction, rate::ERROR], limit, AtMost(2.0));
     }
     for ((limit, _, most), contestant) in
         itertools::iproduct!(shaping::DOWNLOADS, shaping::DEFAULTS)
