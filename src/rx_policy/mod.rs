@@ -45,7 +45,7 @@ use crate::stats::{DropReason, StopReason};
 const READ_DELAY: Duration = Duration::from_micros(500);
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
-enum IntakeState {
+enum Intake {
     /// The TAP was empty, and has not been reported readable since.
     #[default]
     Empty,
@@ -58,7 +58,7 @@ enum IntakeState {
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
-enum DeliveryState {
+enum Delivery {
     #[default]
     NoRing,
     Disabled,
@@ -72,8 +72,8 @@ enum DeliveryState {
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Policy {
     rules: Rules,
-    intake: IntakeState,
-    delivery: DeliveryState,
+    intake: Intake,
+    delivery: Delivery,
     waiting: usize,
     stop: Option<StopReason>,
     /// For how much longer the limit on the rate counts as the bottleneck.
@@ -110,9 +110,9 @@ impl Policy {
     /// The guest has a new ring, or none.
     pub fn set_ring(&mut self, ring: RingState) {
         let (delivery, size, event_idx) = match ring {
-            RingState::Running { size, event_idx } => (DeliveryState::Open, size.into(), event_idx),
-            RingState::Stopped => (DeliveryState::NoRing, 0, false),
-            RingState::Disabled => (DeliveryState::Disabled, 0, false),
+            RingState::Running { size, event_idx } => (Delivery::Open, size.into(), event_idx),
+            RingState::Stopped => (Delivery::NoRing, 0, false),
+            RingState::Disabled => (Delivery::Disabled, 0, false),
         };
         (self.delivery, self.dql) = (delivery, Dql::new(self.rules.limit, size));
         (self.drain_rate, self.poll_timer) = Default::default();
@@ -163,13 +163,12 @@ impl Policy {
         if batch.tap_empty {
             let backlog = self.surplus() == Surplus::Queue && self.waiting > self.rules.batch;
             let grows = backlog && batch.read > 0;
-            self.intake =
-                if grows { IntakeState::Deferred(READ_DELAY) } else { IntakeState::Empty };
+            self.intake = if grows { Intake::Deferred(READ_DELAY) } else { Intake::Empty };
         }
         self.delivery = match (self.delivery, batch.shortage) {
-            (_, Some(shortage)) => DeliveryState::NoBuffers(shortage),
-            (DeliveryState::NoBuffers(_), None) if batch.head_moved || self.waiting == 0 => {
-                DeliveryState::Open
+            (_, Some(shortage)) => Delivery::NoBuffers(shortage),
+            (Delivery::NoBuffers(_), None) if batch.head_moved || self.waiting == 0 => {
+                Delivery::Open
             }
             (unchanged, None) => unchanged,
         };
@@ -186,27 +185,22 @@ impl Policy {
             self.drain_rate.advance(elapsed, by_guest);
         }
         match self.delivery {
-            DeliveryState::AtLimit if by_guest => self.poll_timer.advance(elapsed),
-            DeliveryState::NoBuffers(Shortage::TooFew(_)) if by_guest => {
-                self.oversize.advance(elapsed)
-            }
+            Delivery::AtLimit if by_guest => self.poll_timer.advance(elapsed),
+            Delivery::NoBuffers(Shortage::TooFew(_)) if by_guest => self.oversize.advance(elapsed),
             _ => {}
         }
-        self.watchdog.advance(
-            elapsed,
-            self.watchdog_inputs(),
-            progress.consumed > 0 || progress.refilled,
-        );
-        let backlog = self.stop.filter(|_| self.intake == IntakeState::Stopped);
+        let moved = progress.consumed > 0 || progress.refilled;
+        self.watchdog.advance(elapsed, self.watchdog_inputs(), moved);
+        let backlog = self.stop.filter(|_| self.intake == Intake::Stopped);
         self.gso_fallback.advance(elapsed, backlog, self.batch_size.segments(), self.drain_rate);
         self.dql.advance(elapsed);
         self.floods.advance(elapsed);
         self.shaping = self.shaping.saturating_sub(elapsed);
         self.fair_queue = self.fair_queue.saturating_sub(elapsed);
         self.intake = match self.intake {
-            IntakeState::Deferred(left) if left > elapsed => IntakeState::Deferred(left - elapsed),
-            IntakeState::Deferred(_) => IntakeState::Open,
-            IntakeState::Empty if tap_readable => IntakeState::Open,
+            Intake::Deferred(left) if left > elapsed => Intake::Deferred(left - elapsed),
+            Intake::Deferred(_) => Intake::Open,
+            Intake::Empty if tap_readable => Intake::Open,
             unchanged => unchanged,
         };
     }
@@ -219,26 +213,24 @@ impl Policy {
         if progress.consumed > 0 {
             self.watchdog.served(self.watchdog_inputs());
             let queued = match self.delivery {
-                DeliveryState::AtLimit => Some(0),
-                DeliveryState::NoBuffers(_) => Some(self.waiting.min(self.dql.room())),
-                DeliveryState::NoRing | DeliveryState::Disabled | DeliveryState::Open => None,
+                Delivery::AtLimit => Some(0),
+                Delivery::NoBuffers(_) => Some(self.waiting.min(self.dql.room())),
+                Delivery::NoRing | Delivery::Disabled | Delivery::Open => None,
             };
             self.drain_rate.consumed(progress.consumed);
             self.dql.consumed(progress, queued, self.drain_rate);
         }
         match self.delivery {
-            DeliveryState::AtLimit if progress.consumed > 0 => {
+            Delivery::AtLimit if progress.consumed > 0 => {
                 self.poll_timer.found_progress(self.dql.is_starved());
                 self.poll_timer.start(self.drain_rate.time_for(self.dql.awaited()));
             }
-            DeliveryState::AtLimit if self.poll_timer.has_expired(self.drain_rate) => {
+            Delivery::AtLimit if self.poll_timer.has_expired(self.drain_rate) => {
                 self.dql.grow_for_refill();
-                self.delivery = DeliveryState::Open;
+                self.delivery = Delivery::Open;
             }
-            DeliveryState::NoBuffers(shortage)
-                if progress.refilled || self.oversize.ends(shortage) =>
-            {
-                self.delivery = DeliveryState::Open;
+            Delivery::NoBuffers(shortage) if progress.refilled || self.oversize.ends(shortage) => {
+                self.delivery = Delivery::Open;
             }
             _ => {}
         }
@@ -246,21 +238,20 @@ impl Policy {
 
     /// As in the kernel, it does not wake for the first free place, so that batches stay batches.
     fn stop_or_wake_delivery(&mut self, within_rate: bool) {
-        if self.delivery == DeliveryState::AtLimit && self.dql.awaited() == 0 {
-            self.delivery = DeliveryState::Open;
-        } else if self.delivery == DeliveryState::Open && self.has_frames() && self.dql.room() == 0
-        {
-            self.delivery = DeliveryState::AtLimit;
+        if self.delivery == Delivery::AtLimit && self.dql.awaited() == 0 {
+            self.delivery = Delivery::Open;
+        } else if self.delivery == Delivery::Open && self.has_frames() && self.dql.room() == 0 {
+            self.delivery = Delivery::AtLimit;
             self.poll_timer.start(self.drain_rate.time_for(self.dql.awaited()));
         }
         self.stop = match self.delivery {
-            DeliveryState::Disabled => None,
+            Delivery::Disabled => None,
             _ if !self.has_frames() => None,
-            DeliveryState::NoRing => Some(StopReason::NoRing),
+            Delivery::NoRing => Some(StopReason::NoRing),
             _ if !within_rate => Some(StopReason::RateLimit),
-            DeliveryState::AtLimit => Some(StopReason::InFlightLimit),
-            DeliveryState::NoBuffers(_) => Some(StopReason::NoBuffers),
-            DeliveryState::Open => None,
+            Delivery::AtLimit => Some(StopReason::InFlightLimit),
+            Delivery::NoBuffers(_) => Some(StopReason::NoBuffers),
+            Delivery::Open => None,
         };
         if self.stop == Some(StopReason::RateLimit) {
             self.shaping = HOLD_DOWN;
@@ -273,61 +264,52 @@ impl Policy {
     /// `docs/architecture.md` has the same as a table.
     fn stop_or_wake_intake(&mut self, quota: Traffic) -> usize {
         let batch = self.rules.batch;
-        let (holds, reads_past_oversize) =
-            (self.surplus() == Surplus::Hold, self.reads_past_oversize());
+        let (holds, reads_on) = (self.surplus() == Surplus::Hold, self.reads_past_oversize());
         let may_wait = match self.delivery {
             // The fair queue or a discard makes room for any number.
             _ if !holds => usize::MAX,
-            _ if reads_past_oversize => batch,
+            _ if reads_on => batch,
             // A large frame costs a second copy if it has to wait, and one is enough to go on with.
             _ if self.batch_size.is_bulk() && self.waiting > 0 => 0,
             // A frame that waits counts as in flight, so the limit bounds these too.
-            DeliveryState::AtLimit => 0,
-            DeliveryState::NoRing | DeliveryState::Disabled => batch,
-            DeliveryState::Open | DeliveryState::NoBuffers(_) => {
-                batch.min(self.dql.room()).min(quota.frames)
-            }
+            Delivery::AtLimit => 0,
+            Delivery::NoRing | Delivery::Disabled => batch,
+            Delivery::Open | Delivery::NoBuffers(_) => batch.min(self.dql.room()).min(quota.frames),
         };
         let room = may_wait.saturating_sub(self.waiting).min(batch);
         self.intake = match (self.intake, room) {
-            (IntakeState::Deferred(_) | IntakeState::Open, 0) => IntakeState::Stopped,
-            (IntakeState::Deferred(_), _) if self.stop.is_none() => IntakeState::Open,
-            (IntakeState::Stopped, 1..)
-                if !holds || reads_past_oversize || self.waiting <= batch / 2 =>
-            {
-                IntakeState::Open
+            (Intake::Deferred(_) | Intake::Open, 0) => Intake::Stopped,
+            (Intake::Deferred(_), _) if self.stop.is_none() => Intake::Open,
+            (Intake::Stopped, 1..) if !holds || reads_on || self.waiting <= batch / 2 => {
+                Intake::Open
             }
             (unchanged, _) => unchanged,
         };
-        if self.intake == IntakeState::Open { room } else { 0 }
+        if self.intake == Intake::Open { room } else { 0 }
     }
 
     fn delivery_room(&self) -> usize {
         match self.delivery {
-            DeliveryState::NoRing | DeliveryState::Disabled => 0,
+            Delivery::NoRing | Delivery::Disabled => 0,
             // It may be waiting for more frames before it refills, so it gets any that fits.
             _ if self.watchdog.health() == Health::Stalled => usize::MAX,
-            DeliveryState::Open => self.dql.room(),
-            DeliveryState::AtLimit | DeliveryState::NoBuffers(_) => {
-                self.reads_past_oversize().into()
-            }
+            Delivery::Open => self.dql.room(),
+            Delivery::AtLimit | Delivery::NoBuffers(_) => self.reads_past_oversize().into(),
         }
     }
 
     /// Whether to read on behind an oversize frame, in search of one that fits.
     fn reads_past_oversize(&self) -> bool {
-        self.delivery == DeliveryState::NoBuffers(Shortage::TooFew(OversizeRule::DropIfInTheWay))
+        self.delivery == Delivery::NoBuffers(Shortage::TooFew(OversizeRule::DropIfInTheWay))
     }
 
     fn has_frames(&self) -> bool {
-        self.waiting > 0 || self.intake != IntakeState::Empty
+        self.waiting > 0 || self.intake != Intake::Empty
     }
 
     fn surplus(&self) -> Surplus {
         match self.watchdog.health() {
-            _ if self.delivery == DeliveryState::Disabled => {
-                Surplus::Discard(DropReason::QueueDisabled)
-            }
+            _ if self.delivery == Delivery::Disabled => Surplus::Discard(DropReason::QueueDisabled),
             Health::Stalled => Surplus::Discard(DropReason::Stalled),
             Health::Normal if !self.rules.queues(!self.shaping.is_zero()) => Surplus::Hold,
             Health::Normal | Health::Slow => Surplus::Queue,
@@ -343,17 +325,14 @@ impl Policy {
         let (kick, timeout) = match (self.stop, self.delivery) {
             (Some(StopReason::RateLimit), _) => (None, quota_in),
             _ if self.watchdog.health() == Health::Stalled => (Some(Kick::NextBuffer), None),
-            (Some(_), DeliveryState::AtLimit) => (
+            (Some(_), Delivery::AtLimit) => (
                 Some(Kick::Consumed(self.dql.awaited())),
                 Some(self.poll_timer.next(self.drain_rate)),
             ),
-            (_, DeliveryState::NoBuffers(lack)) => {
-                (Some(Kick::NextBuffer), self.oversize.next(lack))
-            }
+            (_, Delivery::NoBuffers(lack)) => (Some(Kick::NextBuffer), self.oversize.next(lack)),
             _ => (None, None),
         };
-        let deferred =
-            if let IntakeState::Deferred(left) = self.intake { Some(left) } else { None };
+        let deferred = if let Intake::Deferred(left) = self.intake { Some(left) } else { None };
         let hold_downs = [self.fair_queue, self.gso_fallback.hold_down()];
         let timeout =
             [timeout, deferred, self.watchdog.next(self.watchdog_inputs()), self.floods.next()]
@@ -361,19 +340,13 @@ impl Policy {
                 .flatten()
                 .chain(hold_downs.into_iter().filter(|left| !left.is_zero()))
                 .min();
-        Wait { tap: self.intake == IntakeState::Empty, kick, timeout }
+        Wait { tap: self.intake == Intake::Empty, kick, timeout }
     }
 
     pub fn gauges(&self) -> Gauges {
         let (health, limit, stop) = (self.watchdog.health(), self.dql.limit(), self.stop);
-        let has_ring = !matches!(self.delivery, DeliveryState::NoRing | DeliveryState::Disabled);
-        Gauges {
-            health,
-            limit,
-            stop,
-            intake_stopped: self.intake == IntakeState::Stopped,
-            has_ring,
-        }
+        let has_ring = !matches!(self.delivery, Delivery::NoRing | Delivery::Disabled);
+        Gauges { health, limit, stop, intake_stopped: self.intake == Intake::Stopped, has_ring }
     }
 
     /// The flows whose load each [`BatchOutcome`] reports, in this order.

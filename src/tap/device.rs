@@ -17,7 +17,7 @@ use super::monitor::{LinkState, Monitor};
 use super::open::{self, Backpressure, Opened, Source};
 use super::origin::{self, Origin};
 use super::pacing::Pacer;
-use super::queueing::Queueing;
+use super::queueing::{Queueing, STOCK_RING};
 use super::send_buffer::SendBuffer;
 use crate::admin::Files;
 use crate::netlink::{Kind, Link, Netlink, Qdisc};
@@ -214,7 +214,8 @@ impl Tap {
                 result => result.map_err(Error::during("allow all multicast on", name))?,
             }
         }
-        let own = self.created || self.origin().is_some();
+        // After its first start, a prepared TAP keeps what it has, which may be the operator's.
+        let own = self.created || (self.origin().is_some() && self.link.txqueuelen == STOCK_RING);
         let queues = u16::try_from(self.queues.len()).unwrap_or(u16::MAX);
         queueing.apply(&self.netlink, &self.link, queues, short_ring && own)?;
         (1..self.queues.len())

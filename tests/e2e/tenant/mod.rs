@@ -19,7 +19,7 @@ once!(
     a_file_without_a_tenant_changes_nothing,
     a_card_that_has_lost_its_filter_is_found_and_stopped[Nftables, Nft],
     no_other_user_can_add_a_queue,
-    the_backend_shortens_the_ring_of_a_prepared_tap[Nftables, Nft, Backpressure],
+    the_first_start_alone_sets_the_ring_and_qdisc_of_a_prepared_tap[Nftables, Nft, Backpressure],
 );
 
 const RULES: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/packaging/tenant.nft");
@@ -91,7 +91,7 @@ fn a_file_without_a_tenant_changes_nothing(host: &Host) {
     assert!(status.unwrap().success() && !host.sh("ip link").contains(TAP));
 }
 
-fn the_backend_shortens_the_ring_of_a_prepared_tap(host: &Host) {
+fn the_first_start_alone_sets_the_ring_and_qdisc_of_a_prepared_tap(host: &Host) {
     host.sh("ip link add br0 up type bridge");
     prepare(ADDRESSES);
     let backend = Backend::start(host, "--queue-pairs 3");
@@ -101,4 +101,8 @@ fn the_backend_shortens_the_ring_of_a_prepared_tap(host: &Host) {
         backend.log()
     );
     assert!(host.sh("cat /sys/class/net/br0/brif/tap0/../address").starts_with("fe:"));
+    drop(backend);
+    host.sh("tc qdisc replace dev tap0 root handle 7: htb");
+    let _backend = Backend::start(host, "--queue-pairs 3");
+    assert_eq!(host.qdisc(TAP).kind, "htb");
 }
