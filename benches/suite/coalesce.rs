@@ -31,12 +31,13 @@ pub const UNMERGEABLE: [Load; 2] = [
 ];
 
 pub fn measure(run: &mut Run<'_>) {
-    let contestants = [
+    let mut contestants = vec![
         (BARE, Contestant::Loop(Reference::Bare)),
         (ON, Contestant::Backend(OPTION)),
         ("backend", Contestant::Backend("")),
         ("vhost-net", Contestant::VhostNet),
     ];
+    contestants.extend(Contestant::peer(run));
     let loads = MERGEABLE.map(|(load, _)| load).into_iter().chain(UNMERGEABLE);
     for (_, load, (name, contestant)) in itertools::iproduct!(run.repeats(9), loads, &contestants) {
         contestant.record(run, name, load);

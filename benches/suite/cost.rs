@@ -13,7 +13,7 @@ const RX: Traffic = Traffic::RxFrames { head: STACK_HEAD };
 /// very slowly at a distance of 1 to 31.
 const RAW: Traffic = Traffic::RxFrames { head: 14 };
 
-const CASES: [Load; 6] = [
+pub const CASES: [Load; 6] = [
     Load::new("RX 60", RX, 60),
     Load::new("RX 1514", RX, 1514),
     Load::new("RX 65000", RX, 65_000),
@@ -43,12 +43,7 @@ pub fn measure(run: &mut Run<'_>) {
         ("vhost-net", Contestant::VhostNet),
         ("testpmd", Contestant::Peer(TESTPMD.into())),
     ];
-    contestants.extend(
-        run.options
-            .peer
-            .as_ref()
-            .map(|command| ("peer", Contestant::Peer(format!("exec {command}")))),
-    );
+    contestants.extend(Contestant::peer(run));
     for repeat in run.repeats(9) {
         for case in CASES {
             for (name, contestant) in &contestants {

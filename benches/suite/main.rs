@@ -12,6 +12,7 @@ mod coupling;
 mod delay;
 mod fleet;
 mod flood;
+mod instructions;
 mod load;
 mod neighbour;
 mod origin;
@@ -48,6 +49,8 @@ enum Scenario {
     Cost,
     /// The same for runs of TCP and UDP frames, with --coalesce on and off
     Coalesce,
+    /// The instructions for each frame, beside vhost-net's; fails if they have risen
+    Instructions,
     /// Frames received and lost under a flood
     Flood,
     /// iperf3 with a real guest
@@ -83,7 +86,7 @@ struct Options {
     /// How often each is repeated [default: 3, and more for the short ones]
     #[arg(long, value_name = "N")]
     repeats: Option<NonZeroUsize>,
-    /// Another backend for `cost` and `delay`: a shell command that listens on {socket} and creates
+    /// Another backend for `cost`, `coalesce`, `instructions` and `delay`: a shell command that listens on {socket} and creates
     /// {tap}
     #[arg(long, value_name = "COMMAND")]
     peer: Option<String>,
@@ -111,8 +114,8 @@ struct Options {
     /// Passed by `cargo bench`; `cargo test` leaves it out, and nothing is run
     #[arg(long, hide = true)]
     bench: bool,
-    /// Prints the lab's kernel, the output directory and the scenarios that need the lab, a line
-    /// each
+    /// Prints the lab's kernel, the output directory, the scenarios that need the lab, and those
+    /// that need it with --icount, a line each
     #[arg(long, hide = true)]
     plan_lab: bool,
     /// In the lab, the scenarios that it was started for
@@ -135,7 +138,10 @@ impl Options {
         let wanted =
             Scenario::value_variants().iter().filter(|one| asked.is_empty() || asked.contains(one));
         let forced = (self.lab || self.kernel.is_some()) && !lab::is_inside();
-        wanted.partition(|scenario| !forced && self.lacking(**scenario).is_empty())
+        wanted.partition(|scenario| match scenario {
+            Scenario::Instructions => lab::counts_instructions(),
+            _ => !forced && self.lacking(**scenario).is_empty(),
+        })
     }
 
     /// Whether no other part of the run has had results, or may yet have.
@@ -193,8 +199,11 @@ impl Run<'_> {
 /// Writes and prints what has been measured, and says what is wrong with it.
 fn report(options: &Options, results: &Results) -> Result<(), String> {
     let (origin, (targets, missed)) = (Origin::here(&options.commit), targets::table(results));
-    let caveat =
-        if lab::is_emulated() { " All is emulated, so the figures rank only roughly." } else { "" };
+    let caveat = if lab::is_emulated() && !lab::counts_instructions() {
+        " All is emulated, so the figures rank only roughly."
+    } else {
+        ""
+    };
     let changes = options.compare.as_ref().map(|earlier| earlier.changes(results));
     let report = format!(
         "Of {origin}.{caveat}\n\n{}{targets}{}",
@@ -207,7 +216,9 @@ fn report(options: &Options, results: &Results) -> Result<(), String> {
         .unwrap();
     plot::cost(results, &options.output.join("cost.svg")).unwrap();
     plot::delay(results, &options.output.join("delay.svg")).unwrap();
+    let rises = instructions::rises(results);
     match changes {
+        _ if !rises.is_empty() => Err(rises.join("\n")),
         _ if options.strict && missed > 0 => Err(format!("{missed} target(s) missed")),
         Some(None) if options.is_all_here() => {
             Err("the earlier run has none of these measurements".into())
@@ -229,7 +240,10 @@ fn run(mut options: Options) -> Result<(), String> {
     let (here, elsewhere) = options.split();
     if options.plan_lab {
         let kernel = options.kernel.as_deref().unwrap_or("7.3");
-        println!("{kernel}\n{}\n{}", options.output.display(), elsewhere.iter().join(","));
+        let [timed, counted] = [false, true].map(|counted| {
+            elsewhere.iter().filter(|one| (**one == Scenario::Instructions) == counted).join(",")
+        });
+        println!("{kernel}\n{}\n{timed}\n{counted}", options.output.display());
         return Ok(());
     }
     if !options.planned.is_empty() {
@@ -246,7 +260,8 @@ fn run(mut options: Options) -> Result<(), String> {
         return Ok(());
     }
     assert!(
-        std::thread::available_parallelism().is_ok_and(|cpus| cpus.get() >= 2),
+        lab::counts_instructions()
+            || std::thread::available_parallelism().is_ok_and(|cpus| cpus.get() >= 2),
         "the benchmarks use CPUs 0 and 1"
     );
     std::fs::create_dir_all(&options.output).unwrap();
@@ -256,6 +271,7 @@ fn run(mut options: Options) -> Result<(), String> {
         let measure = match scenario {
             Scenario::Cost => cost::measure,
             Scenario::Coalesce => coalesce::measure,
+            Scenario::Instructions => instructions::measure,
             Scenario::Flood => flood::measure,
             Scenario::Tcp => tcp::measure,
             Scenario::Overhead => overhead::measure,

@@ -3,7 +3,8 @@
 use crate::results::{Results, markdown, median, summary};
 use crate::timing::{BARE, TIME};
 use crate::{
-    bridge, coalesce, cost, delay, fleet, flood, neighbour, overhead, rate, shaping, tcp, upgrade,
+    bridge, coalesce, cost, delay, fleet, flood, instructions, neighbour, overhead, rate, shaping,
+    tcp, upgrade,
 };
 
 #[derive(Clone, Copy)]
@@ -74,7 +75,16 @@ pub fn table(results: &Results) -> (String, usize) {
         ("TX 65000", cost::MANY_BUFFERS, 1.05),
     ] {
         table.ratio(["cost", case, TIME], "backend", baseline, AtMost(most));
-        table.ratio(["cost", case, TIME], "backend", "peer", AtMost(1.05));
+        let most = if case.ends_with(" 60") { 1.0 } else { 1.05 };
+        table.ratio(["cost", case, TIME], "backend", "peer", AtMost(most));
+    }
+    for (case, most) in [("RX 60", 1.25), ("TX 60", 1.45)] {
+        table.ratio(
+            ["instructions", case, instructions::COUNT],
+            "backend",
+            "vhost-net",
+            AtMost(most),
+        );
     }
     for (load, most) in coalesce::MERGEABLE {
         if let Some(most) = most {

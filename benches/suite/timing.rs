@@ -16,15 +16,33 @@ use crate::reference::Reference;
 
 pub const TIME: &str = "ns/frame";
 pub const BARE: &str = "bare loop";
-const ROUNDS: u32 = 3;
+const ROUNDS: usize = 3;
 
 pub const TESTPMD: &str = "export RUNTIME_DIRECTORY=$(dirname {socket}); \
     exec stdbuf -oL dpdk-testpmd --no-pci --no-huge --no-shconf -m 512 --lcores 0@1,1@1 \
     --vdev net_vhost0,iface={socket} --vdev net_tap0,iface={tap} -- --total-num-mbufs=8192 --no-mlockall --no-flush-rx";
 
+/// The lab that counts instructions has only one.
+fn worker_cpu() -> usize {
+    usize::from(!lab::counts_instructions())
+}
+
 /// The frames timed, the time that they took, and the frames lost.
 #[derive(Default)]
-struct Timing(usize, Duration, usize);
+pub struct Timing(pub usize, pub Duration, pub usize);
+
+/// A contestant that has been set up for a load.
+pub struct Rounds<'a> {
+    /// Those that move the frames. A loop has none: it runs on the caller's.
+    pub threads: Vec<u32>,
+    round: &'a mut dyn FnMut() -> Timing,
+}
+
+impl Rounds<'_> {
+    pub fn run(&mut self, count: usize) -> Timing {
+        (0..count).map(|_| (self.round)()).fold(Timing::default(), Timing::add)
+    }
+}
 
 impl Timing {
     fn add(self, other: Self) -> Self {
@@ -35,7 +53,7 @@ impl Timing {
 fn bare(host: &Host, moves: &mut impl FnMut(), load: Load) -> Timing {
     let (frames, mut time) = (load.count(), Duration::ZERO);
     let mut timed = || {
-        sys::pin([1]);
+        sys::pin([worker_cpu()]);
         let start = Instant::now();
         moves();
         time = start.elapsed();
@@ -90,13 +108,9 @@ fn send(host: &Host, card: &mut dyn Card, load: Load) -> Timing {
 }
 
 /// The first round only warms up.
-fn rounds(mut round: impl FnMut() -> Timing) -> Timing {
-    let first = round();
-    if first.0 == 0 {
-        first
-    } else {
-        (0..ROUNDS).map(|_| round()).fold(Timing::default(), Timing::add)
-    }
+fn time(mut rounds: Rounds<'_>) -> Timing {
+    let first = rounds.run(1);
+    if first.0 == 0 { first } else { rounds.run(ROUNDS) }
 }
 
 fn driver(Load { len, .. }: Load) -> Driver {
@@ -105,10 +119,16 @@ fn driver(Load { len, .. }: Load) -> Driver {
     Driver { polls: true, copied: 12, rx_layout, tx_len: len, ..Driver::default() }
 }
 
-fn through(host: &Host, card: &mut dyn Card, load: Load) -> Timing {
+fn through<T>(
+    host: &Host,
+    card: &mut dyn Card,
+    load: Load,
+    measure: impl FnOnce(Rounds<'_>) -> T,
+) -> T {
     load.prepare(host);
+    let threads = card.threads();
     if load.is_rx() {
-        return rounds(|| receive(card, load));
+        return measure(Rounds { threads, round: &mut || receive(card, load) });
     }
     let (samples, tx) = (load.samples(), card.tx());
     samples
@@ -117,11 +137,7 @@ fn through(host: &Host, card: &mut dyn Card, load: Load) -> Timing {
         .take(tx.queue.size.into())
         .for_each(|(header, frame)| tx.push(*header, frame));
     tx.drain();
-    rounds(|| send(host, card, load))
-}
-
-fn peer(host: &Host, command: &str, load: Load) -> Timing {
-    through(host, &mut peer_card(host, command, driver(load)), load)
+    measure(Rounds { threads, round: &mut || send(host, card, load) })
 }
 
 /// Starts another backend on `tap`, and returns it with its socket.
@@ -137,9 +153,9 @@ pub fn start_peer(host: &Host, command: &str, tap: &str) -> (Process, std::path:
     (process, socket)
 }
 
-/// Another backend on CPU 1. The caller is left on CPU 0.
+/// Another backend on the worker's CPU. The caller is left on CPU 0.
 pub fn peer_card(host: &Host, command: &str, driver: Driver) -> VhostUser<Process> {
-    sys::pin([1]);
+    sys::pin([worker_cpu()]);
     let (process, socket) = start_peer(host, command, TAP);
     sys::pin([0]);
     let front_end =
@@ -162,20 +178,25 @@ pub enum Contestant {
 const VHOST_NET: Mover = Mover::VhostNet(true);
 
 impl Contestant {
+    /// The one of `--peer`, if that was given.
+    pub fn peer(run: &Run<'_>) -> Option<(&'static str, Self)> {
+        Some(("peer", Self::Peer(format!("exec {}", run.options.peer.as_ref()?))))
+    }
+
     pub fn record(&self, run: &mut Run<'_>, name: &str, load: Load) {
         let wanted = match self {
             Self::VhostNet => run.fields(load.name, name, VHOST_NET, TIME),
             _ => run.wants(load.name, name),
         };
         if wanted {
-            let Timing(frames, time, lost) = Host::isolated(|host| self.time(host, load));
+            let Timing(frames, time, lost) = Host::isolated(|host| self.with(host, load, time));
             let time = (frames > 0).then(|| (TIME, time.as_secs_f64() * 1e9 / frames as f64));
             let lost = ("% dropped", 100.0 * lost as f64 / (frames + lost) as f64);
             run.record(load.name, name, &Vec::from_iter(time.into_iter().chain([lost])));
         }
     }
 
-    fn time(&self, host: &Host, load: Load) -> Timing {
+    pub fn with<T>(&self, host: &Host, load: Load, measure: impl FnOnce(Rounds<'_>) -> T) -> T {
         sys::pin([0]);
         match self {
             Self::Loop(reference) => {
@@ -183,20 +204,22 @@ impl Contestant {
                 sys::set_header_len(&tap, 12);
                 load.prepare(host);
                 let mut moves = reference.prepare(&tap, load);
-                rounds(|| bare(host, &mut moves, load))
+                measure(Rounds { threads: Vec::new(), round: &mut || bare(host, &mut moves, load) })
             }
             Self::Backend(options) => {
-                let backend = Backend::start(host, &format!("--cpus 1 {options}"));
+                let backend = Backend::start(host, &format!("--cpus {} {options}", worker_cpu()));
                 let guest = Guest::over(FrontEnd::connect(&backend.socket), driver(load));
-                through(host, &mut VhostUser { guest, backend }, load)
+                through(host, &mut VhostUser { guest, backend }, load, measure)
             }
             Self::VhostNet => {
-                sys::pin([1]);
+                sys::pin([worker_cpu()]);
                 let mut card = VHOST_NET.card(host, driver(load));
                 sys::pin([0]);
-                through(host, &mut *card, load)
+                through(host, &mut *card, load, measure)
             }
-            Self::Peer(command) => peer(host, command, load),
+            Self::Peer(command) => {
+                through(host, &mut peer_card(host, command, driver(load)), load, measure)
+            }
         }
     }
 }

@@ -1,7 +1,7 @@
 //! A software guest's card, whether a vhost-user backend or the kernel's vhost-net is behind it.
 
 use std::borrow::Borrow;
-use std::fs::File;
+use std::fs::{self, DirEntry, File};
 use std::sync::Arc;
 
 use nix::sys::signal::SIGCONT;
@@ -23,6 +23,8 @@ pub trait Card {
     fn pause(&self);
     /// Ends a pause.
     fn resume(&self);
+    /// The ids of the threads that serve it.
+    fn threads(&self) -> Vec<u32>;
 }
 
 /// A guest, and the process of its vhost-user backend.
@@ -47,6 +49,10 @@ impl<P: Borrow<Process>> Card for VhostUser<P> {
 
     fn resume(&self) {
         self.backend.borrow().signal(SIGCONT);
+    }
+
+    fn threads(&self) -> Vec<u32> {
+        threads_named(self.backend.borrow().pid(), "")
     }
 }
 
@@ -117,4 +123,16 @@ impl Card for VhostNet {
     fn resume(&self) {
         (0..2).for_each(|ring| self.device.set_backend(ring, Some(&self.tap)).unwrap());
     }
+
+    /// Since Linux 6.4 its worker is a thread of its owner.
+    fn threads(&self) -> Vec<u32> {
+        threads_named(std::process::id(), "vhost-")
+    }
+}
+
+fn threads_named(process: u32, prefix: &str) -> Vec<u32> {
+    let threads = fs::read_dir(format!("/proc/{process}/task")).unwrap().map(Result::unwrap);
+    let name = |thread: &DirEntry| fs::read_to_string(thread.path().join("comm"));
+    let threads = threads.filter(|thread| name(thread).is_ok_and(|name| name.starts_with(prefix)));
+    threads.map(|thread| thread.file_name().to_str().unwrap().parse().unwrap()).collect()
 }

@@ -15,6 +15,11 @@ pub fn is_emulated() -> bool {
     std::env::var_os(VARIABLE).is_some_and(|accelerator| accelerator == "tcg")
 }
 
+/// Whether this process runs in `qemu/lab --icount`, where a nanosecond is one instruction.
+pub fn counts_instructions() -> bool {
+    std::env::var_os("VHOST_USER_TAP_ICOUNT").is_some()
+}
+
 /// A number of frames or rounds, or a tenth of it in an emulated lab.
 pub fn scaled(count: u64) -> u64 {
     if is_emulated() { count / 10 } else { count }

@@ -1,0 +1,107 @@
+//! The instructions for each frame, the kernel's and the backend's, with the loads of `cost`.
+//!
+//! It runs in `qemu/lab --icount`, where a thread's run time in nanoseconds is its count.
+
+use std::fs;
+
+use perf_event::events::Software;
+use perf_event::{Builder, Sampler};
+use rig::Host;
+
+use crate::reference::Reference;
+use crate::results::{Results, median};
+use crate::timing::{BARE, Contestant, Rounds, Timing};
+use crate::{Run, cost};
+
+pub const COUNT: &str = "instructions/frame";
+
+/// The counts that CI holds the backend to: for each case the bare loop's, the backend's, and that
+/// with `--io plain`. Change them only on purpose, and say why in the commit.
+const RECORDED: [(&str, f64, [f64; 2]); 4] = [
+    ("RX 60", 1.0, [1e9, 1e9]),
+    ("RX 1514", 1.0, [1e9, 1e9]),
+    ("TX 60", 1.0, [1e9, 1e9]),
+    ("TX 1514", 1.0, [1e9, 1e9]),
+];
+const GUARDED: [&str; 2] = ["backend", "io plain"];
+const ALLOWED_RISE: f64 = 1.02;
+
+const ROUNDS: usize = 8;
+/// The instructions between two samples: a prime, near the least that the kernel allows.
+const PERIOD: u64 = 10_007;
+
+fn run_time(threads: &[u32]) -> f64 {
+    let of = |thread| {
+        let fields = fs::read_to_string(format!("/proc/{thread}/schedstat")).unwrap();
+        fields.split(' ').next().unwrap().parse::<f64>().unwrap()
+    };
+    threads.iter().map(of).sum()
+}
+
+/// Each of its records stands for `PERIOD` instructions of `thread` in user space.
+fn user_space_sampler(thread: u32) -> Sampler {
+    let mut builder = Builder::new(Software::TASK_CLOCK);
+    builder.observe_pid(thread.cast_signed()).exclude_kernel(true).sample_period(PERIOD);
+    builder.enabled(true).build().unwrap().sampled(1 << 20).unwrap()
+}
+
+fn count(mut rounds: Rounds<'_>, splits: bool) -> Vec<(&'static str, f64)> {
+    let Timing(timed, _, lost) = rounds.run(1);
+    assert!(timed > 0 && lost == 0, "{lost} frames were lost");
+    let before = run_time(&rounds.threads);
+    let Timing(frames, time, _) = rounds.run(ROUNDS);
+    let total = match rounds.threads[..] {
+        [] => time.as_nanos() as f64,
+        _ => run_time(&rounds.threads) - before,
+    } / frames as f64;
+    if !splits {
+        return vec![(COUNT, total)];
+    }
+    // Taking samples costs the kernel instructions, so that has rounds of its own.
+    let mut samplers = Vec::from_iter(rounds.threads.iter().copied().map(user_space_sampler));
+    let Timing(frames, ..) = rounds.run(ROUNDS);
+    let records =
+        |sampler: &mut Sampler| std::iter::from_fn(|| sampler.next_record().map(drop)).count();
+    let samples: usize = samplers.iter_mut().map(records).sum();
+    let user = samples as f64 * PERIOD as f64 / frames as f64;
+    vec![(COUNT, total), ("in user space", user), ("in the kernel", total - user)]
+}
+
+pub fn measure(run: &mut Run<'_>) {
+    let mut contestants = vec![
+        (GUARDED[0], Contestant::Backend("")),
+        (GUARDED[1], Contestant::Backend("--io plain")),
+        ("vhost-net", Contestant::VhostNet),
+        (BARE, Contestant::Loop(Reference::Bare)),
+        ("bare io_uring", Contestant::Loop(Reference::Uring)),
+    ];
+    contestants.extend(Contestant::peer(run));
+    let loads = cost::CASES.into_iter().filter(|load| load.len <= 1514);
+    for (_, load, (name, contestant)) in itertools::iproduct!(run.repeats(1), loads, &contestants) {
+        if run.wants(load.name, name) {
+            let splits = matches!(contestant, Contestant::Backend(_) | Contestant::Peer(_));
+            let metrics =
+                Host::isolated(|host| contestant.with(host, load, |rounds| count(rounds, splits)));
+            run.record(load.name, name, &metrics);
+        }
+    }
+}
+
+/// Says which counts have risen above the recorded ones. Debian updates the lab's kernel, so those
+/// are first scaled by what has become of the bare loop's.
+pub fn rises(results: &Results) -> Vec<String> {
+    let mut rises = Vec::new();
+    for (case, bare, recorded) in RECORDED {
+        let count = |contestant| median(results.samples(["instructions", case, contestant, COUNT]));
+        for (contestant, recorded) in GUARDED.into_iter().zip(recorded) {
+            let (count, expected) = (count(contestant), recorded * count(BARE) / bare);
+            if count > expected * ALLOWED_RISE {
+                rises.push(format!(
+                    "{case}/{contestant} takes {count:.0} instructions for each frame, and {} has {expected:.0}",
+                    file!()
+                ));
+            }
+        }
+    }
+    rises
+}
