@@ -4,6 +4,7 @@
 
 use std::fs;
 
+use itertools::Itertools;
 use perf_event::events::Software;
 use perf_event::{Builder, Sampler};
 use rig::Host;
@@ -15,20 +16,23 @@ use crate::{Run, cost};
 
 pub const COUNT: &str = "instructions/frame";
 
-/// The counts that CI holds the backend to: for each case the bare loop's, the backend's, and that
-/// with `--io plain`. Change them only on purpose, and say why in the commit.
-const RECORDED: [(&str, f64, [f64; 2]); 4] = [
-    ("RX 60", 1.0, [1e9, 1e9]),
-    ("RX 1514", 1.0, [1e9, 1e9]),
-    ("TX 60", 1.0, [1e9, 1e9]),
-    ("TX 1514", 1.0, [1e9, 1e9]),
+/// The counts that CI holds the backend to: for each case the bare loop's, and then those of
+/// `GUARDED`. Change them only on purpose, and say why in the commit.
+const RECORDED: [(&str, f64, [f64; 3]); 4] = [
+    ("RX 60", 1.0, [1e9, 1e9, 1e9]),
+    ("RX 1514", 1.0, [1e9, 1e9, 1e9]),
+    ("TX 60", 1.0, [1e9, 1e9, 1e9]),
+    ("TX 1514", 1.0, [1e9, 1e9, 1e9]),
 ];
-const GUARDED: [&str; 2] = ["backend", "io plain"];
+const GUARDED: [&str; 3] = ["backend", "io uring", "io plain"];
 const ALLOWED_RISE: f64 = 1.02;
 
 const ROUNDS: usize = 8;
 /// The instructions between two samples: a prime, near the least that the kernel allows.
 const PERIOD: u64 = 10_007;
+/// `PERF_RECORD_MISC_CPUMODE_MASK` and `PERF_RECORD_MISC_USER`.
+const CPU_MODE: u16 = 7;
+const USER_MODE: u16 = 2;
 
 fn run_time(threads: &[u32]) -> f64 {
     let of = |thread| {
@@ -38,11 +42,21 @@ fn run_time(threads: &[u32]) -> f64 {
     threads.iter().map(of).sum()
 }
 
-/// Each of its records stands for `PERIOD` instructions of `thread` in user space.
-fn user_space_sampler(thread: u32) -> Sampler {
+fn sampler(thread: u32) -> Sampler {
     let mut builder = Builder::new(Software::TASK_CLOCK);
-    builder.observe_pid(thread.cast_signed()).exclude_kernel(true).sample_period(PERIOD);
+    builder.observe_pid(thread.cast_signed()).include_kernel().sample_period(PERIOD);
     builder.enabled(true).build().unwrap().sampled(1 << 20).unwrap()
+}
+
+/// Taking samples costs the kernel instructions, so this has rounds of its own.
+fn share_of_user_space(rounds: &mut Rounds<'_>) -> f64 {
+    let mut samplers = Vec::from_iter(rounds.threads.iter().copied().map(sampler));
+    rounds.run(ROUNDS);
+    let modes = samplers.iter_mut().flat_map(|sampler| {
+        std::iter::from_fn(|| sampler.next_record().map(|record| record.misc() & CPU_MODE))
+    });
+    let counts = modes.counts();
+    counts[&USER_MODE] as f64 / counts.values().sum::<usize>() as f64
 }
 
 fn count(mut rounds: Rounds<'_>, splits: bool) -> Vec<(&'static str, f64)> {
@@ -57,20 +71,15 @@ fn count(mut rounds: Rounds<'_>, splits: bool) -> Vec<(&'static str, f64)> {
     if !splits {
         return vec![(COUNT, total)];
     }
-    // Taking samples costs the kernel instructions, so that has rounds of its own.
-    let mut samplers = Vec::from_iter(rounds.threads.iter().copied().map(user_space_sampler));
-    let Timing(frames, ..) = rounds.run(ROUNDS);
-    let records =
-        |sampler: &mut Sampler| std::iter::from_fn(|| sampler.next_record().map(drop)).count();
-    let samples: usize = samplers.iter_mut().map(records).sum();
-    let user = samples as f64 * PERIOD as f64 / frames as f64;
+    let user = total * share_of_user_space(&mut rounds);
     vec![(COUNT, total), ("in user space", user), ("in the kernel", total - user)]
 }
 
 pub fn measure(run: &mut Run<'_>) {
     let mut contestants = vec![
         (GUARDED[0], Contestant::Backend("")),
-        (GUARDED[1], Contestant::Backend("--io plain")),
+        (GUARDED[1], Contestant::Backend("--io uring")),
+        (GUARDED[2], Contestant::Backend("--io plain")),
         ("vhost-net", Contestant::VhostNet),
         (BARE, Contestant::Loop(Reference::Bare)),
         ("bare io_uring", Contestant::Loop(Reference::Uring)),

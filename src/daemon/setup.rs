@@ -72,15 +72,17 @@ pub fn assemble(
     rates.apply(&mut limits);
     let modes = modes(config, settings, tap.backpressure() == Backpressure::On);
     log_start(&tap, &modes_under(&modes, settings.rules, &limits))?;
+    let rings: Vec<_> =
+        tap.queues().iter().map(|_| settings.engine.ring()).collect::<io::Result<_>>()?;
     if config.sandbox {
         sandbox::drop_capabilities(connects(&sockets)).map_err(Error::Sandbox)?;
     }
     LogWriter::start_thread()?;
     let status_event =
         Arc::new(EventFd::from_flags(EfdFlags::EFD_CLOEXEC).map_err(io::Error::from)?);
-    let queues = tap.queues().iter().enumerate();
-    let workers = queues.map(|(pair, queue)| {
-        Worker::spawn(pair, queue.clone(), settings.clone(), status_event.clone())
+    let queues = tap.queues().iter().zip(rings).enumerate();
+    let workers = queues.map(|(pair, (queue, uring))| {
+        Worker::spawn(pair, queue.clone(), uring, settings.clone(), status_event.clone())
     });
     let workers = workers.collect::<Result<_, _>>()?;
     Ok(Control::new(
@@ -118,17 +120,17 @@ pub fn raise_descriptor_limit() {
 }
 
 pub fn engine(config: &Config, tap: &Tap) -> Result<Engine, Error> {
-    Ok(match config.engine {
-        Some(Engine::Plain) => Engine::Plain,
-        wanted => match Engine::probe_uring(tap.queues().first()) {
-            Ok(()) => Engine::Uring,
-            Err(error) if wanted.is_some() => return Err(Error::NoUring(error)),
-            Err(error) => {
-                log::info!("{}", diagnosis::no_uring(&error));
-                Engine::Plain
-            }
-        },
-    })
+    if config.engine == Some(Engine::Plain) {
+        return Ok(Engine::Plain);
+    }
+    match (Engine::quickest(&tap.queues()[0]), config.engine) {
+        (Ok(quickest), wanted) => Ok(wanted.unwrap_or(quickest)),
+        (Err(error), Some(_)) => Err(Error::NoUring(error)),
+        (Err(error), None) => {
+            log::info!("{}", diagnosis::no_uring(&error));
+            Ok(Engine::Plain)
+        }
+    }
 }
 
 /// Resolves each other `auto`.

@@ -20,7 +20,7 @@ use self::finding::{advice, is_privileged, obstacle, problem, quoted, tuning};
 use crate::netlink::{Kind, Link, Netlink};
 use crate::stats::Report;
 use crate::tap::{self, Backpressure, Flags, Holders, STOCK_RING, Tap, clone_device};
-use crate::tap_io::Engine;
+use crate::tap_io::Uring;
 
 /// Examines the device `name` from outside, whether or not it exists or a backend serves it. `ask`
 /// gets the report from a statistics socket.
@@ -44,7 +44,7 @@ pub fn of_name(
             Backpressure::On
         }
     };
-    findings.extend(Engine::probe_uring(None).err().map(|error| no_uring(&error)));
+    findings.extend(Uring::new().err().map(|error| no_uring(&error)));
     findings.extend(permission(name, link.as_ref()));
 
     match link {

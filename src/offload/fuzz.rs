@@ -10,7 +10,7 @@ use crate::tap_io::MAX_BATCH;
 
 impl Frames for Vec<Vec<u8>> {
     fn lens(&self) -> impl Iterator<Item = Option<usize>> {
-        self.iter().map(|frame| Some(frame.len()).filter(|len| *len >= HEADER_LEN))
+        self.iter().map(|frame| frame.len().checked_sub(HEADER_LEN))
     }
 
     fn copy(&self, frame: usize, offset: usize, to: &mut [u8]) {

@@ -25,7 +25,7 @@ const TABLE: usize = 2 * MAX_BATCH as usize;
 
 /// A batch of frames in the guest's memory, each behind the guest's header.
 pub trait Frames {
-    /// The length of each, with that header; or `None` for one that is not to be sent.
+    /// The length of each, without that header; or `None` for one that is not to be sent.
     fn lens(&self) -> impl Iterator<Item = Option<usize>>;
     /// Fills `to` from a frame, starting `offset` bytes into that header.
     fn copy(&self, frame: usize, offset: usize, to: &mut [u8]);
@@ -183,6 +183,10 @@ impl Merger {
         Self { coalescing, span, header_len, entries, roles, merged: Vec::new() }
     }
 
+    pub fn is_on(&self) -> bool {
+        self.coalescing.is_on()
+    }
+
     /// Returns the role of each of up to `MAX_BATCH` frames, and the merged bytes.
     pub fn merge(&mut self, frames: &impl Frames) -> (&[Role], &mut [u8]) {
         self.roles.clear();
@@ -206,7 +210,7 @@ impl Merger {
         for (number, len) in (0..MAX_BATCH).zip(frames.lens()) {
             let (index, start) = (usize::from(number), HEADER_LEN - self.header_len);
             let entry = &mut self.entries[index];
-            (entry.len, entry.next) = (len.map_or(0, |len| len - self.header_len), None);
+            (entry.len, entry.next) = (len.unwrap_or(0), None);
             if len.is_some() {
                 frames.copy(index, 0, &mut entry.head[start..HEAD.min(HEADER_LEN + entry.len)]);
             }

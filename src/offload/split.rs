@@ -164,6 +164,10 @@ impl Segmenter {
         self.progress = None;
     }
 
+    pub fn is_idle(&self) -> bool {
+        self.progress.is_none()
+    }
+
     /// The segments that are still to come after the present part.
     pub fn following(&self) -> usize {
         self.progress.as_ref().map_or(0, |progress| progress.following)

@@ -139,11 +139,19 @@ impl Header {
         offloads.contains(needs)
     }
 
-    pub fn clear_flags(&mut self) {
-        self.0[FLAGS] = 0;
+    /// Whether it suits such a guest, and is a single frame on a wire too.
+    #[inline]
+    pub fn is_whole_for(&self, offloads: Offloads) -> bool {
+        u32::from(self.0[GSO_TYPE]) == VIRTIO_NET_HDR_GSO_NONE
+            && (offloads.contains(Offloads::CSUM) || self.partial_checksum().is_none())
     }
 
-    pub fn set_num_buffers(&mut self, count: u16) {
-        *self = self.with(NUM_BUFFERS, count.into());
+    /// Makes the TAP's header one for such a guest, and a frame in so many `buffers` (5.1.6.4.1).
+    #[inline]
+    pub fn adapt(&mut self, offloads: Offloads, buffers: u16) {
+        if !offloads.contains(Offloads::CSUM) {
+            self.0[FLAGS] = 0;
+        }
+        *self = self.with(NUM_BUFFERS, buffers.into());
     }
 }

@@ -81,6 +81,15 @@ impl Traffic {
         Self { frames: 1, bytes, segments }
     }
 
+    /// What is left of it after `spent`.
+    pub fn less(self, spent: Self) -> Self {
+        Self {
+            frames: self.frames.saturating_sub(spent.frames),
+            bytes: self.bytes.saturating_sub(spent.bytes),
+            segments: self.segments.saturating_sub(spent.segments),
+        }
+    }
+
     /// Whether it has used up `quota`, in any unit.
     pub fn reaches(self, quota: Self) -> bool {
         self.frames >= quota.frames || self.bytes >= quota.bytes || self.segments >= quota.segments

@@ -1,14 +1,16 @@
 //! Turns a descriptor chain (virtio 1.2, 2.7.5) into checked slices of guest memory, for `queue`.
 //!
-//! Invariant: each descriptor is read once. What the guest writes to it afterwards changes nothing.
+//! Invariant: a descriptor is checked and used from one copy. What the guest writes to it afterwards
+//! changes nothing.
 
 use std::collections::VecDeque;
-use std::ops::Range;
 
+use virtio_bindings::virtio_ring::VRING_DESC_F_WRITE;
 use virtio_queue::desc::split::Descriptor;
-use vm_memory::{
-    GuestAddress, GuestMemoryBackend, GuestMemoryMmap, GuestMemoryRegion, VolatileSlice,
-};
+use vm_memory::{ByteValued, VolatileArrayRef, VolatileSlice};
+
+use super::address_space::{AddressSpace, GuestSlice};
+use super::layout::{Areas, RawDescriptor, descriptor};
 
 /// The longest chain. With a header and an overflow buffer of ours, that makes `IOV_MAX`.
 pub const MAX_DESCRIPTORS: usize = 1022;
@@ -40,13 +42,6 @@ pub enum ChainError {
     TooSmall(usize),
 }
 
-/// A stretch of a buffer that lies in one memory region.
-#[derive(Clone, Copy)]
-pub struct GuestSlice<'a> {
-    pub address: u64,
-    pub bytes: VolatileSlice<'a>,
-}
-
 /// A chain that has been taken from the ring and not yet completed.
 #[derive(Clone, Copy, Debug)]
 pub struct Chain {
@@ -57,85 +52,145 @@ pub struct Chain {
     pub error: Option<ChainError>,
 }
 
+/// A chain of one descriptor, in one piece of memory. Linux makes no other for a small frame.
+#[derive(Clone, Copy)]
+pub struct Single<'a> {
+    pub head: u16,
+    pub bytes: VolatileSlice<'a>,
+}
+
+/// An indirect descriptor table (virtio 1.2, 2.7.5.3).
+#[derive(Clone, Copy)]
+struct IndirectTable {
+    address: u64,
+    entries: u16,
+}
+
+impl IndirectTable {
+    fn of(descriptor: &Descriptor) -> Option<Self> {
+        let (address, len) = (descriptor.addr().0, descriptor.len() as usize);
+        let entries = (len / size_of::<Descriptor>()).try_into().ok()?;
+        len.is_multiple_of(size_of::<Descriptor>()).then_some(Self { address, entries })
+    }
+
+    fn get(self, index: u16, space: &mut AddressSpace<'_>) -> Option<Descriptor> {
+        let (mut descriptor, offset) =
+            (Descriptor::default(), usize::from(index) * size_of::<Descriptor>());
+        let address = self.address.checked_add(offset as u64).filter(|_| index < self.entries)?;
+        space.read(address, descriptor.as_mut_slice()).map(|()| descriptor)
+    }
+}
+
 /// The rules for the chains of one ring.
 pub struct Walker<'a> {
-    pub memory: &'a GuestMemoryMmap,
+    pub space: AddressSpace<'a>,
     pub access: Access,
-    pub ring_size: u16,
-    /// The descriptor table, the available ring and the used ring.
-    pub areas: [Range<u64>; 3],
+    pub table: VolatileArrayRef<'a, RawDescriptor>,
+    pub areas: Areas,
 }
 
 impl<'a> Walker<'a> {
-    /// Appends a chain's memory to `slices`.
-    pub fn walk(
-        &self,
-        head: u16,
-        descriptors: impl Iterator<Item = Descriptor>,
-        slices: &mut VecDeque<GuestSlice<'a>>,
-    ) -> Chain {
+    /// Appends a chain's memory to `slices`. Returns `None` if `head` is beyond the table.
+    #[inline]
+    pub fn walk(&mut self, head: u16, slices: &mut VecDeque<GuestSlice<'a>>) -> Option<Chain> {
+        let first = self.descriptor(head)?;
+        if let Some(slice) = self.whole_chain(&first) {
+            slices.push_back(slice);
+            return Some(Chain { head, slices: 1, len: slice.bytes.len(), error: None });
+        }
         let start = slices.len();
-        match self.collect(descriptors, slices) {
+        Some(match self.collect(first, slices) {
             Ok(len) => Chain { head, slices: slices.len() - start, len, error: None },
             Err(error) => {
                 slices.truncate(start);
                 Chain { head, slices: 0, len: 0, error: Some(error) }
             }
-        }
+        })
     }
 
+    /// The chain at `head`, if it is a good one with a single descriptor.
+    #[inline]
+    pub fn single(&mut self, head: u16) -> Option<Single<'a>> {
+        Some(Single { head, bytes: self.whole_chain(&self.descriptor(head)?)?.bytes })
+    }
+
+    #[inline]
+    fn descriptor(&self, index: u16) -> Option<Descriptor> {
+        (usize::from(index) < self.table.len()).then(|| descriptor(self.table.load(index.into())))
+    }
+
+    /// The usual chain: one descriptor, which passes every check of `collect`.
+    #[inline]
+    fn whole_chain(&mut self, descriptor: &Descriptor) -> Option<GuestSlice<'a>> {
+        let (flags, least) = match self.access {
+            Access::Read => (0, 0),
+            Access::Write(least) => (VRING_DESC_F_WRITE, least),
+        };
+        let len = descriptor.len() as usize;
+        if u32::from(descriptor.flags()) != flags || len < least {
+            return None;
+        }
+        self.space.slice(descriptor.addr().0, len).filter(|slice| !self.areas.overlap(*slice))
+    }
+
+    /// Each descriptor adds a slice, so the limit on those also ends a chain that loops.
+    #[inline(never)]
     fn collect(
-        &self,
-        descriptors: impl Iterator<Item = Descriptor>,
+        &mut self,
+        mut descriptor: Descriptor,
         slices: &mut VecDeque<GuestSlice<'a>>,
     ) -> Result<usize, ChainError> {
         let max_slices = slices.len() + MAX_DESCRIPTORS;
-        let (mut len, mut count) = (0, 0_usize);
-        for descriptor in descriptors {
-            count += 1;
-            if descriptor.is_write_only() == (self.access == Access::Read) {
-                return Err(ChainError::WrongDirection);
+        let (mut len, mut indirect, mut entries_left) = (0_u32, None, self.table.len());
+        loop {
+            let next = if descriptor.refers_to_indirect_table() {
+                let table = IndirectTable::of(&descriptor).filter(|_| indirect.is_none());
+                entries_left = table.ok_or(ChainError::Broken)?.entries.into();
+                indirect = table;
+                0
+            } else {
+                len = len.checked_add(descriptor.len()).ok_or(ChainError::Broken)?;
+                self.resolve(&descriptor, slices)?;
+                entries_left -= 1;
+                match (descriptor.has_next(), self.access) {
+                    _ if slices.len() > max_slices => return Err(ChainError::TooLong),
+                    (true, _) if entries_left == 0 => return Err(ChainError::TooLong),
+                    (true, _) => descriptor.next(),
+                    (false, Access::Write(least)) if (len as usize) < least => {
+                        return Err(ChainError::TooSmall(len as usize));
+                    }
+                    (false, _) => return Ok(len as usize),
+                }
+            };
+            descriptor = match indirect {
+                Some(table) => table.get(next, &mut self.space),
+                None => self.descriptor(next),
             }
-            self.resolve(&descriptor, slices)?;
-            if slices.len() > max_slices {
-                return Err(ChainError::TooLong);
-            }
-            len += descriptor.len() as usize;
-            if !descriptor.has_next() {
-                return match self.access {
-                    Access::Write(least) if len < least => Err(ChainError::TooSmall(len)),
-                    _ => Ok(len),
-                };
-            }
+            .ok_or(ChainError::Broken)?;
         }
-        // The iterator gives up silently, before the descriptor that ends the chain.
-        Err(if count >= self.ring_size.into() { ChainError::TooLong } else { ChainError::Broken })
     }
 
     fn resolve(
-        &self,
+        &mut self,
         descriptor: &Descriptor,
         slices: &mut VecDeque<GuestSlice<'a>>,
     ) -> Result<(), ChainError> {
-        let start = descriptor.addr().0;
-        let outside = ChainError::OutsideMemory(start);
-        let end = start.checked_add(descriptor.len().into()).ok_or(outside)?;
-        if self.areas.iter().any(|area| start.max(area.start) < end.min(area.end)) {
-            return Err(ChainError::OverlapsRing(start));
+        let (start, len) = (descriptor.addr().0, descriptor.len() as usize);
+        if descriptor.is_write_only() == (self.access == Access::Read) {
+            return Err(ChainError::WrongDirection);
+        } else if len == 0 {
+            slices.push_back(GuestSlice::empty());
         }
-        if start == end {
-            // It counts as a slice, so that the limits on slices also bound the work of walking.
-            slices.push_back(GuestSlice { address: 0, bytes: VolatileSlice::from(&mut [][..]) });
-        }
-        let mut address = start;
-        while address < end {
-            let (region, offset) =
-                self.memory.to_region_addr(GuestAddress(address)).ok_or(outside)?;
-            let len = (end - address).min(region.len() - offset.0);
-            let count = usize::try_from(len).map_err(|_| outside)?;
-            let bytes = region.get_slice(offset, count).map_err(|_| outside)?;
-            slices.push_back(GuestSlice { address, bytes });
-            address += len;
+        let mut done = 0;
+        while done < len {
+            let address = start.checked_add(done as u64);
+            let slice = address.and_then(|address| self.space.first_slice(address, len - done));
+            let slice = slice.ok_or(ChainError::OutsideMemory(start))?;
+            if self.areas.overlap(slice) {
+                return Err(ChainError::OverlapsRing(start));
+            }
+            slices.push_back(slice);
+            done += slice.bytes.len();
         }
         Ok(())
     }

@@ -96,7 +96,7 @@ impl CommandRing<'_> {
 
     fn mark_used_ring(&self, queue: &impl QueueT) {
         if let Some((log, address)) = self.log {
-            log.mark(address, super::queue::used_ring_len(queue.size()));
+            log.mark(address, super::layout::used_ring_len(queue.size()));
         }
     }
 }

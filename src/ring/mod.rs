@@ -7,13 +7,15 @@
 //! Invariant: chains complete strictly in order, and only whole batches are published. So the used
 //! index alone says where to go on, whatever base a front end sends after a backend has crashed.
 
+mod address_space;
 mod chain;
 mod commands;
 mod dirty;
+mod layout;
 mod notify;
 mod queue;
 
-pub use chain::{Access, Chain, MAX_DESCRIPTORS};
+pub use chain::{Access, Chain, MAX_DESCRIPTORS, Single};
 pub use commands::CommandRing;
 pub use dirty::DirtyLog;
 pub use queue::{Context, Ring};

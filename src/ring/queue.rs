@@ -2,38 +2,29 @@
 //! the cached words.
 //!
 //! A batch is [`Ring::pop`], then [`Ring::complete`] for each chain, and then [`Ring::publish`].
+//! Small frames have a shorter way, which holds no chain: [`Ring::peek_singles`] and
+//! [`Ring::complete_singles`]. Whatever is unusual or wrong is left to the first.
 
 use std::collections::VecDeque;
 use std::fs::File;
 use std::io::Write;
-use std::ops::Range;
 use std::sync::atomic::{AtomicU16, Ordering};
 
 use vhost_user_backend::VringState;
-use virtio_queue::{QueueOwnedT, QueueT};
-use vm_memory::{GuestAddress, GuestMemoryBackend, GuestMemoryMmap};
-use vm_memory::{VolatileMemory, VolatileSlice};
+use virtio_queue::QueueT;
+use vm_memory::{GuestMemoryMmap, VolatileArrayRef, VolatileSlice};
 
-use super::chain::{Access, Chain, ChainError, GuestSlice, Walker};
+use super::address_space::{AddressSpace, GuestSlice};
+use super::chain::{Access, Chain, ChainError, Single, Walker};
 use super::dirty::DirtyLog;
-use super::notify::{Notifications, Words};
+use super::layout::{Layout, UsedElement, descriptor, used_element, used_ring_len};
+use super::notify::Notifications;
 use crate::logging::LogLimiter;
 use crate::stats::QueueStats;
 
 /// No further chain is taken while this many slices are held, which bounds the memory that a guest
 /// can make us use. The largest frame fits if its buffers have over 8 bytes each.
 const MAX_HELD_SLICES: usize = 8192;
-/// Virtio 1.2, 2.7.6 and 2.7.8: both rings start with flags and an index, and end with an event
-/// index.
-const RING_HEADER: usize = 4;
-const RING_FOOTER: usize = 2;
-const DESCRIPTOR: usize = 16;
-const AVAIL_ENTRY: usize = 2;
-const USED_ENTRY: usize = 8;
-
-pub fn used_ring_len(size: u16) -> usize {
-    RING_HEADER + usize::from(size) * USED_ENTRY + RING_FOOTER
-}
 
 /// Why a ring is put out of service.
 #[derive(Clone, Copy, Debug, thiserror::Error)]
@@ -74,53 +65,15 @@ impl Context<'_> {
     }
 }
 
-/// The parts of a ring that are accessed directly.
-struct Layout<'a> {
-    areas: [Range<u64>; 3],
-    notifications: Notifications<&'a AtomicU16>,
-    used: VolatileSlice<'a>,
-}
-
-impl<'a> Layout<'a> {
-    fn new(queue: &impl QueueT, memory: &'a GuestMemoryMmap) -> Option<Self> {
-        let size = usize::from(queue.size());
-        let area = |address: u64, len: usize| {
-            let bytes = memory.get_slice(GuestAddress(address), len).ok()?;
-            Some((address..address + len as u64, bytes))
-        };
-        let word = |address| {
-            let (region, offset) = memory.to_region_addr(GuestAddress(address))?;
-            region.get_atomic_ref::<AtomicU16>(usize::try_from(offset.0).ok()?).ok()
-        };
-        let words = |area: &Range<u64>| {
-            Some(Words {
-                flags: word(area.start)?,
-                index: word(area.start + 2)?,
-                event: word(area.end - 2)?,
-            })
-        };
-        let (table, _) = area(queue.desc_table(), size * DESCRIPTOR)?;
-        let (avail, _) = area(queue.avail_ring(), RING_HEADER + size * AVAIL_ENTRY + RING_FOOTER)?;
-        let (used, used_bytes) = area(queue.used_ring(), used_ring_len(queue.size()))?;
-        if [&table, &avail].iter().any(|area| area.start < used.end && used.start < area.end) {
-            return None;
-        }
-        let notifications = Notifications {
-            avail: words(&avail)?,
-            used: words(&used)?,
-            event_idx: queue.event_idx_enabled(),
-        };
-        Some(Self { areas: [table, avail, used], notifications, used: used_bytes })
-    }
-}
-
 /// A ring while its worker runs. After a fault it yields no further chain.
 pub struct Ring<'a> {
     vring: &'a mut VringState,
     context: Context<'a>,
     walker: Walker<'a>,
     notifications: Notifications<&'a AtomicU16>,
-    used: VolatileSlice<'a>,
+    size: u16,
+    avail: VolatileArrayRef<'a, u16>,
+    used: VolatileArrayRef<'a, UsedElement>,
     /// The chains taken and not completed, oldest first, and their memory.
     chains: VecDeque<Chain>,
     slices: VecDeque<GuestSlice<'a>>,
@@ -135,21 +88,22 @@ impl<'a> Ring<'a> {
         if !vring.get_queue().ready() {
             return None;
         }
-        let Some(Layout { areas, notifications, used }) =
+        let Some(Layout { areas, notifications, table, avail, used }) =
             Layout::new(vring.get_queue(), context.memory)
         else {
             context.fail(vring, Fault::Layout);
             return None;
         };
-        let ring_size = vring.get_queue().size();
+        let (size, space) = (vring.get_queue().size(), AddressSpace::new(context.memory));
         // Front ends differ in the base that they send, and the used index is always right.
         let next_used = notifications.used.index.load(Ordering::Acquire);
-        vring.get_queue_mut().set_next_avail(next_used);
         Some(Self {
-            walker: Walker { memory: context.memory, access: context.access, ring_size, areas },
+            walker: Walker { space, access: context.access, table, areas },
             vring,
             context,
             notifications,
+            size,
+            avail,
             used,
             chains: VecDeque::with_capacity(256),
             slices: VecDeque::with_capacity(256),
@@ -160,7 +114,7 @@ impl<'a> Ring<'a> {
     }
 
     pub fn size(&self) -> u16 {
-        self.walker.ring_size
+        self.size
     }
 
     pub fn chains(&self) -> &VecDeque<Chain> {
@@ -170,6 +124,12 @@ impl<'a> Ring<'a> {
     /// The memory of `chains`, in order.
     pub fn slices(&self) -> impl Iterator<Item = VolatileSlice<'a>> {
         self.slices.iter().map(|slice| slice.bytes)
+    }
+
+    /// One of those.
+    #[inline]
+    pub fn slice(&self, index: usize) -> VolatileSlice<'a> {
+        self.slices[index].bytes
     }
 
     /// Whether no further chain can be taken before some complete.
@@ -193,31 +153,63 @@ impl<'a> Ring<'a> {
     }
 
     fn try_pop(&mut self, count: usize) -> Result<(), Fault> {
-        let queue = self.vring.get_queue_mut();
-        let mut available = queue.iter(self.walker.memory).map_err(|_| Fault::IndexJump)?;
-        for _ in 0..count {
+        let mut next = self.next_avail();
+        let available = self.avail_index().wrapping_sub(next);
+        if available > self.size {
+            return Err(Fault::IndexJump);
+        }
+        for _ in 0..count.min(available.into()) {
             if self.slices.len() >= MAX_HELD_SLICES {
                 break;
             }
-            let Some(descriptors) = available.next() else { break };
-            let head = descriptors.head_index();
-            let chain = self.walker.walk(head, descriptors, &mut self.slices);
+            let head = self.avail.load(usize::from(next) & self.mask());
+            let chain = self.walker.walk(head, &mut self.slices).ok_or(Fault::BadHead(head))?;
             // A bad chain to read is one frame to drop. One to write cannot be completed at all.
-            let fault = match chain.error {
-                Some(_) if head >= self.walker.ring_size => Fault::BadHead(head),
-                Some(error) if self.walker.access != Access::Read => Fault::Chain(error),
-                _ => {
-                    self.chains.push_back(chain);
-                    continue;
-                }
-            };
-            available.go_to_previous_position();
-            return Err(fault);
+            if let (Some(error), Access::Write(_)) = (chain.error, self.walker.access) {
+                return Err(Fault::Chain(error));
+            }
+            self.chains.push_back(chain);
+            next = next.wrapping_add(1);
         }
         Ok(())
     }
 
+    /// Fills `singles` with the next chains, up to `count`, for as long as each is a [`Single`].
+    /// They stay available. Returns false if it has left any chain that `pop` might take.
+    pub fn peek_singles(&mut self, count: usize, singles: &mut Vec<Single<'a>>) -> bool {
+        singles.clear();
+        let available = self.avail_index().wrapping_sub(self.next_used);
+        let writes_log = self.is_logged() && self.walker.access != Access::Read;
+        let in_service = available <= self.size && self.vring.get_queue().ready();
+        if !self.chains.is_empty() || writes_log || !in_service {
+            return false;
+        }
+        let (avail, mask, next) = (self.avail, self.mask(), usize::from(self.next_used));
+        for index in next..next + count.min(available.into()) {
+            let Some(single) = self.walker.single(avail.load(index & mask)) else { return false };
+            singles.push(single);
+        }
+        true
+    }
+
+    /// Completes the first of those, each with its head and the bytes written to it.
+    #[inline]
+    pub fn complete_singles(&mut self, singles: impl Iterator<Item = (u16, usize)>) {
+        let (used, mask, mut next) = (self.used, self.mask(), self.next_used);
+        for (head, written) in singles {
+            used.store(usize::from(next) & mask, used_element(head, written));
+            next = next.wrapping_add(1);
+        }
+        self.next_used = next;
+    }
+
+    /// It turns an index into a place in either ring, whose size is a power of two.
+    fn mask(&self) -> usize {
+        usize::from(self.size) - 1
+    }
+
     /// Copies `bytes` to the start of the oldest chains.
+    #[inline]
     pub fn fill(&self, mut bytes: VolatileSlice<'_>) {
         for slice in &self.slices {
             bytes.copy_to_volatile_slice(slice.bytes);
@@ -244,23 +236,29 @@ impl<'a> Ring<'a> {
     /// Completes the oldest chain with a used element (virtio 1.2, 2.7.8), with as many of
     /// `written` bytes as it holds, and returns the rest of them. The guest sees it after
     /// `publish`.
+    #[inline]
     pub fn complete(&mut self, written: usize) -> usize {
         let Some(chain) = self.chains.pop_front() else { return written };
         let len = written.min(chain.len);
-        let mut unmarked = len;
-        for _ in 0..chain.slices {
-            if let (Some(slice), Some((log, _))) = (self.slices.pop_front(), self.context.log)
-                && unmarked > 0
-            {
-                log.mark(slice.address, unmarked.min(slice.bytes.len()));
-                unmarked = unmarked.saturating_sub(slice.bytes.len());
-            }
+        if let Some((log, _)) = self.context.log {
+            self.mark_buffers(log, len);
         }
-        let offset = RING_HEADER + usize::from(self.next_used & (self.size() - 1)) * USED_ENTRY;
-        let entry = self.used.get_ref::<[u32; 2]>(offset).expect("within the checked ring");
-        entry.store([chain.head.into(), u32::try_from(len).unwrap_or(u32::MAX)]);
+        for _ in 0..chain.slices {
+            self.slices.pop_front();
+        }
+        self.used.store(usize::from(self.next_used) & self.mask(), used_element(chain.head, len));
         self.next_used = self.next_used.wrapping_add(1);
         written - len
+    }
+
+    /// Logs the first `len` bytes of the slices as written.
+    #[cold]
+    fn mark_buffers(&self, log: &DirtyLog, mut len: usize) {
+        let mut slices = self.slices.iter();
+        while let (1.., Some(slice)) = (len, slices.next()) {
+            log.mark(slice.address, len.min(slice.bytes.len()));
+            len = len.saturating_sub(slice.bytes.len());
+        }
     }
 
     /// Shows the completed chains to the guest, with at most one interrupt.
@@ -284,7 +282,8 @@ impl<'a> Ring<'a> {
 
     /// The available index up to which chains have been popped.
     pub fn next_avail(&self) -> u16 {
-        self.vring.get_queue().next_avail()
+        // A ring's size fits.
+        self.next_used.wrapping_add(self.chains.len().try_into().unwrap_or(u16::MAX))
     }
 
     /// Whether the guest is known to have seen every published chain.
@@ -298,16 +297,12 @@ impl<'a> Ring<'a> {
 
     /// Whether no device has completed a chain yet. The index alone may have wrapped around.
     pub fn is_unused(&self) -> bool {
-        let first = self.used.get_ref::<[u32; 2]>(RING_HEADER);
-        self.published == 0 && first.is_ok_and(|entry| entry.load() == [0; 2])
+        self.published == 0 && self.used.load(0) == 0
     }
 
     /// Whether the guest's side of the ring is blank, as it is when we see a private copy of it.
     pub fn looks_untouched(&self) -> bool {
-        let table = GuestAddress(self.walker.areas[0].start);
-        let first = self.walker.memory.get_slice(table, DESCRIPTOR);
-        self.avail_index() == 0
-            && first.is_ok_and(|bytes| bytes.get_ref::<u64>(0).is_ok_and(|word| word.load() == 0))
+        self.avail_index() == 0 && descriptor(self.walker.table.load(0)).addr().0 == 0
     }
 
     /// Asks for a kick once `count` chains follow index `seen`. Returns true if they already do.
@@ -327,7 +322,7 @@ impl<'a> Ring<'a> {
 
     fn mark_used_ring(&self) {
         if let Some((log, address)) = self.context.log {
-            log.mark(address, self.used.len());
+            log.mark(address, used_ring_len(self.size));
         }
     }
 }
@@ -336,9 +331,7 @@ impl Drop for Ring<'_> {
     /// Hands back the chains that were not completed, and leaves kicks on for whoever is next.
     fn drop(&mut self) {
         self.publish();
-        for _ in 0..self.chains.len() {
-            self.vring.get_queue_mut().go_to_previous_position();
-        }
-        self.request_kick(self.next_avail(), 1);
+        self.vring.get_queue_mut().set_next_avail(self.next_used);
+        self.request_kick(self.next_used, 1);
     }
 }

@@ -40,6 +40,16 @@ impl InFlight {
         self.ends.push_back(self.used);
     }
 
+    /// Records frames that filled one buffer each.
+    pub fn delivered_singles(&mut self, frames: usize) {
+        if frames > 0 {
+            self.delivered(1);
+            let last = self.used + frames as u64 - 1;
+            self.ends.extend(self.used + 1..last + 1);
+            self.used = last;
+        }
+    }
+
     pub fn observe(&mut self, avail_index: u16, caught_up: bool) -> Progress {
         let posted = avail_index.wrapping_sub(std::mem::replace(&mut self.seen, avail_index));
         self.replaced = (self.replaced + u64::from(posted)).min(self.used);

@@ -181,8 +181,8 @@ impl QueueStats {
         self.taken.get().saturating_sub(self.segments_added.get())
     }
 
-    pub fn delivered(&self, bytes: usize) {
-        self.frames.add(1);
+    pub fn delivered(&self, frames: usize, bytes: usize) {
+        self.frames.add(frames);
         self.bytes.add(bytes);
     }
 

@@ -25,7 +25,7 @@ use crate::ring::{Access, Context, Ring};
 use crate::stats::{DropReason, QueueStats};
 use crate::take_over::WorkerSnapshot;
 use crate::tap::SendBuffer;
-use crate::tap_io::QueueIo;
+use crate::tap_io::{QueueIo, Uring};
 
 /// QEMU 11 kicks a ring itself when it starts that, so a kick this soon need not be the guest's.
 const FRONT_END_KICKS: Duration = Duration::from_millis(50);
@@ -46,22 +46,15 @@ impl<'s> EventLoop<'s> {
     pub fn new(
         pair: usize,
         queue: Arc<File>,
+        uring: Option<Uring>,
         settings: &'s Settings,
         shared: &'s Shared,
         warnings: &'s LogLimiter,
     ) -> io::Result<Self> {
-        let tap = QueueIo::new(queue, settings.engine)?;
+        let mut rx = Rx::new(pair, settings.rules, settings.coalescing, &shared.stats.rx);
+        let tap = QueueIo::new(queue, uring, rx.slot_memory())?;
         let poller = Poller::new(tap.as_raw_fd(), shared.pause_event.as_raw_fd())?;
-        Ok(Self {
-            pair,
-            settings,
-            shared,
-            warnings,
-            tap,
-            poller,
-            rx: Rx::new(pair, settings.rules, settings.coalescing, &shared.stats.rx),
-            resumed_at: Instant::now(),
-        })
+        Ok(Self { pair, settings, shared, warnings, tap, poller, rx, resumed_at: Instant::now() })
     }
 
     pub fn flush(&mut self, reason: DropReason) -> io::Result<()> {

@@ -21,7 +21,7 @@ use crate::rate_limit::{LimitChanges, Rate, Rates, Unit};
 use crate::ring::{Access, Context, DirtyLog, Ring};
 use crate::rx_policy::{Backlog, LimitMode, Rules};
 use crate::stats::PairStats;
-use crate::tap_io::{Engine, QueueIo};
+use crate::tap_io::QueueIo;
 
 /// Two regions that meet, and one apart.
 const REGIONS: [(u64, usize); 3] = [(0, 0x4000), (0x4000, 0x4000), (0xa000, 0x2_0000)];
@@ -86,7 +86,7 @@ pub fn rings(input: &[u8]) {
 
     let (host, tap) = UnixDatagram::pair().unwrap();
     [&host, &tap].iter().for_each(|socket| socket.set_nonblocking(true).unwrap());
-    let mut tap = QueueIo::new(File::from(OwnedFd::from(tap)).into(), Engine::Plain).unwrap();
+    let mut tap = QueueIo::new(File::from(OwnedFd::from(tap)).into(), None, &mut []).unwrap();
     let (stats, warnings) = (PairStats::default(), LogLimiter::new(String::new()));
     let log = DirtyLog::new(MmapRegion::new(2).unwrap());
     let context = |access, stats| Context {

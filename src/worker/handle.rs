@@ -21,6 +21,7 @@ use super::shared::{Shared, Status};
 use crate::logging::LogLimiter;
 use crate::stats::{DropReason, PairStats};
 use crate::take_over::WorkerSnapshot;
+use crate::tap_io::Uring;
 
 /// A worker has ten seconds to answer. They are counted in steps, so that a time in which the
 /// whole process was stopped counts as one.
@@ -75,6 +76,7 @@ impl Worker {
     pub fn spawn(
         pair: usize,
         queue: Arc<File>,
+        uring: Option<Uring>,
         settings: Settings,
         status_event: Arc<EventFd>,
     ) -> Result<Self, Error> {
@@ -86,7 +88,7 @@ impl Worker {
         let thread = thread::Builder::new().name(format!("vut-pair-{pair}")).spawn(move || {
             let _guard = EndGuard(&theirs);
             pin(pair, &settings.cpus)?;
-            serve_commands(pair, queue, &settings, &theirs, &their_commands, &their_answers)
+            serve_commands(pair, queue, uring, &settings, &theirs, &their_commands, &their_answers)
                 .map_err(|error| match error.raw_os_error() {
                     Some(libc::EBADFD) => Error::TapDeleted,
                     _ => failed(error),
@@ -210,13 +212,14 @@ fn pin(pair: usize, cpus: &[usize]) -> Result<(), Error> {
 fn serve_commands(
     pair: usize,
     queue: Arc<File>,
+    uring: Option<Uring>,
     settings: &Settings,
     shared: &Shared,
     commands: &Receiver<Command>,
     answers: &Sender<()>,
 ) -> io::Result<()> {
     let warnings = LogLimiter::new(format!("pair {pair}"));
-    let mut event_loop = EventLoop::new(pair, queue, settings, shared, &warnings)?;
+    let mut event_loop = EventLoop::new(pair, queue, uring, settings, shared, &warnings)?;
     while answers.send(()).is_ok() {
         match commands.recv() {
             Ok(Command::Run(config)) => event_loop.run(&config)?,

@@ -5,10 +5,11 @@
 
 use vm_memory::VolatileSlice;
 
+use super::slots::Slots;
 use crate::packet::{HEADER_LEN, Header, MAX_FRAME, MAX_HEADERS, Offloads};
 use crate::rate_limit::Traffic;
-use crate::ring::{MAX_DESCRIPTORS, Ring};
-use crate::rx_policy::{InFlight, Kick, Progress};
+use crate::ring::{MAX_DESCRIPTORS, Ring, Single};
+use crate::rx_policy::{Budget, InFlight, Kick, Progress};
 use crate::stats::{DropReason, RxStats};
 use crate::worker::pair_config::Format;
 
@@ -39,6 +40,7 @@ pub struct Guest<'a> {
     ring: Ring<'a>,
     format: Format,
     in_flight: InFlight,
+    singles: Vec<Single<'a>>,
     /// The frames delivered since the last `publish`.
     unpublished: Traffic,
     stats: &'a RxStats,
@@ -51,7 +53,14 @@ impl<'a> Guest<'a> {
         in_flight: InFlight,
         stats: &'a RxStats,
     ) -> Self {
-        Self { ring, format, in_flight, unpublished: Traffic::default(), stats }
+        Self {
+            ring,
+            format,
+            in_flight,
+            singles: Vec::new(),
+            unpublished: Traffic::default(),
+            stats,
+        }
     }
 
     pub fn ring(&self) -> &Ring<'a> {
@@ -96,6 +105,35 @@ impl<'a> Guest<'a> {
         if let Some(missing @ 1..) = frames.checked_sub(self.ring.chains().len()) {
             self.ring.pop(missing);
         }
+    }
+
+    /// Delivers the first of `frames` for as long as each is an ordinary one, and fits a chain of
+    /// one descriptor. It is `offer` with less work for each frame.
+    pub(super) fn offer_singles(&mut self, frames: &mut Slots, budget: Budget) -> Traffic {
+        let (Format { header_len, offloads, .. }, mut total) = (self.format, Traffic::default());
+        if header_len != HEADER_LEN {
+            return total;
+        }
+        self.ring.peek_singles(budget.frames.min(frames.len()), &mut self.singles);
+        let (longest, quota) = (self.longest_unsegmented(), budget.quota.less(self.unpublished));
+        self.ring.complete_singles(self.singles.iter().map_while(|single| {
+            let frame = frames.get(total.frames)?;
+            let (mut header, len) = (Header(*frame.first_chunk()?), frame.len() - HEADER_LEN);
+            let fits = len <= longest && frame.len() <= single.bytes.len();
+            if !fits || !header.is_whole_for(offloads) || total.reaches(quota) {
+                return None;
+            }
+            header.adapt(offloads, 1);
+            frame[..HEADER_LEN].copy_from_slice(&header.0);
+            VolatileSlice::from(frame).copy_to_volatile_slice(single.bytes);
+            total += Traffic::frame(len, 1);
+            Some((single.head, HEADER_LEN + len))
+        }));
+        frames.pop(total.frames);
+        self.in_flight.delivered_singles(total.frames);
+        self.unpublished += total;
+        self.stats.queue.delivered(total.frames, total.bytes);
+        total
     }
 
     /// Copies a frame that has the TAP's header to the guest.
@@ -166,10 +204,7 @@ impl<'a> Guest<'a> {
     /// Returns the header of a frame that the guest can take, and counts any other as dropped.
     fn check(&self, frame: &[u8], len: usize) -> Option<Header> {
         let header = Header::of(frame);
-        let most = match self.format.mtu {
-            Some(mtu) if !header.is_segmented() => usize::from(mtu) + LINK_HEADER,
-            _ => MAX_FRAME,
-        };
+        let most = if header.is_segmented() { MAX_FRAME } else { self.longest_unsegmented() };
         let reason = match header.suits(self.format.offloads) {
             true if len <= most && frame.len() >= HEADER_LEN => return Some(header),
             true => DropReason::TooBig,
@@ -177,6 +212,10 @@ impl<'a> Guest<'a> {
         };
         self.stats.queue.dropped(reason, 1);
         None
+    }
+
+    fn longest_unsegmented(&self) -> usize {
+        self.format.mtu.map_or(MAX_FRAME, |mtu| usize::from(mtu) + LINK_HEADER)
     }
 
     fn fit(&mut self, len: usize) -> Fit {
@@ -205,10 +244,7 @@ impl<'a> Guest<'a> {
         mut header: Header,
         chains: u16,
     ) -> VolatileSlice<'f> {
-        if !self.format.offloads.contains(Offloads::CSUM) {
-            header.clear_flags();
-        }
-        header.set_num_buffers(chains);
+        header.adapt(self.format.offloads, chains);
         let start = HEADER_LEN - self.format.header_len;
         frame[start..HEADER_LEN].copy_from_slice(&header.0[..self.format.header_len]);
         VolatileSlice::from(&mut frame[start..])
@@ -218,6 +254,6 @@ impl<'a> Guest<'a> {
         (0..chains).fold(self.format.header_len + len, |rest, _| self.ring.complete(rest));
         self.in_flight.delivered(chains);
         self.unpublished += Traffic::frame(len, segments);
-        self.stats.queue.delivered(len);
+        self.stats.queue.delivered(1, len);
     }
 }

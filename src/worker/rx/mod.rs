@@ -87,6 +87,11 @@ impl<'s> Rx<'s> {
         }
     }
 
+    /// Where batches of frames are read to.
+    pub fn slot_memory(&mut self) -> &mut [u8] {
+        self.waiting.slots().memory()
+    }
+
     /// Moves batches until the policy gives no budget, or TX is due its turn.
     pub fn poll(
         &mut self,

@@ -1,10 +1,11 @@
 //! Where a batch of frames lands when it is read.
 //!
-//! A frame's length is not known before it is read, so each slot has room for the largest. Only
-//! the pages that frames touch take memory, and the slots used last are used first.
+//! A frame's length is not known before it is read, so each slot has room for the largest. Unless
+//! io_uring has pinned them, only the pages that frames touch take memory. The slots used last are
+//! used first.
 
-use std::collections::VecDeque;
 use std::io;
+use std::ops::Range;
 
 use vm_memory::VolatileSlice;
 
@@ -15,69 +16,99 @@ use crate::tap_io::{Outcome, QueueIo};
 /// page size, so that the slots' first lines fall into different cache sets.
 pub const SLOT: usize = (HEADER_LEN + MAX_FRAME + 1).next_multiple_of(64);
 
+#[derive(Clone, Copy)]
+struct Slot {
+    offset: usize,
+    /// That of its frame, if it has one.
+    len: usize,
+}
+
 /// Frames with their 12-byte header, oldest first.
 pub struct Slots {
     bytes: Vec<u8>,
-    /// The offset and length of each frame.
-    frames: VecDeque<(usize, usize)>,
-    free: Vec<usize>,
+    slots: Vec<Slot>,
+    /// Those of `slots` that have a frame.
+    used: Range<usize>,
 }
 
 impl Slots {
     pub fn new(count: usize) -> Self {
-        Self {
-            bytes: vec![0; count * SLOT],
-            frames: VecDeque::with_capacity(count),
-            free: (0..count).rev().map(|slot| slot * SLOT).collect(),
-        }
+        let slots = (0..count).map(|slot| Slot { offset: slot * SLOT, len: 0 }).collect();
+        Self { bytes: vec![0; count * SLOT], slots, used: 0..0 }
+    }
+
+    pub fn memory(&mut self) -> &mut [u8] {
+        &mut self.bytes
     }
 
     pub fn len(&self) -> usize {
-        self.frames.len()
+        self.used.len()
     }
 
     pub fn is_full(&self) -> bool {
-        self.free.is_empty()
+        self.len() == self.slots.len()
     }
 
     pub fn lens(&self) -> impl Iterator<Item = usize> {
-        self.frames.iter().map(|(_, len)| *len)
+        self.slots[self.used.clone()].iter().map(|slot| slot.len)
+    }
+
+    /// Moves the slots that have been freed behind the used ones.
+    fn compact(&mut self) {
+        self.slots[..self.used.end].rotate_left(self.used.start);
+        self.used = 0..self.len();
     }
 
     /// Tries `count` reads, or one for each free slot if those are fewer, and returns their
     /// outcomes.
     pub fn fill<'io>(&mut self, tap: &'io mut QueueIo, count: usize) -> io::Result<&'io [Outcome]> {
-        let bytes = VolatileSlice::from(&mut self.bytes[..]);
-        let chosen = self.free.len().saturating_sub(count)..self.free.len();
+        self.compact();
+        let (bytes, free) =
+            (VolatileSlice::from(&mut self.bytes[..]), &mut self.slots[self.used.end..]);
         let mut batch = tap.batch();
-        for offset in self.free[chosen.clone()].iter().rev() {
-            batch.push(bytes.subslice(*offset, SLOT));
-        }
-        let outcomes = batch.read()?;
-        for (outcome, index) in outcomes.iter().zip(chosen.rev()) {
+        batch.push_each(
+            free.iter().take(count).map(|slot| bytes.subslice(slot.offset, SLOT).expect("a slot")),
+        );
+        let (outcomes, mut filled) = (batch.read()?, 0);
+        for (index, outcome) in outcomes.iter().enumerate() {
             if let Ok(len) = outcome {
-                self.frames.push_back((self.free.swap_remove(index), *len));
+                free[index].len = *len;
+                // A read in vain has left a gap.
+                if filled < index {
+                    free.swap(filled, index);
+                }
+                filled += 1;
             }
         }
+        self.used.end += filled;
         Ok(outcomes)
     }
 
     pub fn front(&mut self) -> Option<&mut [u8]> {
-        self.frames.front().map(|&(offset, len)| &mut self.bytes[offset..][..len])
+        self.get(0)
     }
 
-    pub fn pop(&mut self) {
-        self.free.extend(self.frames.pop_front().map(|(offset, _)| offset));
+    #[inline]
+    pub fn get(&mut self, index: usize) -> Option<&mut [u8]> {
+        let Slot { offset, len } = *self.slots[self.used.clone()].get(index)?;
+        Some(&mut self.bytes[offset..offset + len])
+    }
+
+    /// Frees the slots of the oldest frames.
+    pub fn pop(&mut self, count: usize) {
+        self.used.start += count.min(self.len());
     }
 
     /// Adds the frame that `write` puts into a slot, if one is free. It returns the frame's length.
     pub fn push(&mut self, write: impl FnOnce(&mut [u8]) -> usize) {
-        if let Some(offset) = self.free.pop() {
-            self.frames.push_back((offset, write(&mut self.bytes[offset..][..SLOT])));
+        self.compact();
+        if let Some(slot) = self.slots.get_mut(self.used.end) {
+            slot.len = write(&mut self.bytes[slot.offset..][..SLOT]);
+            self.used.end += 1;
         }
     }
 
     pub fn clear(&mut self) {
-        self.free.extend(self.frames.drain(..).map(|(offset, _)| offset));
+        self.pop(self.len());
     }
 }

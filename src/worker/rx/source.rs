@@ -26,16 +26,18 @@ pub struct ReadOutcome {
 }
 
 impl ReadOutcome {
-    fn add(&mut self, outcome: Outcome) -> io::Result<()> {
-        self.tap_empty = outcome == Err(Errno::EAGAIN);
-        match outcome {
-            Ok(len) => self.work.add_frame(len),
-            Err(Errno::EAGAIN) => {}
-            Err(Errno::EINVAL) => {
-                self.work.add_frame(0);
-                self.refused += 1;
+    fn add(&mut self, outcomes: &[Outcome]) -> io::Result<()> {
+        self.tap_empty = outcomes.last() == Some(&Err(Errno::EAGAIN));
+        for outcome in outcomes {
+            match *outcome {
+                Ok(len) => self.work.add_frame(len),
+                Err(Errno::EAGAIN) => {}
+                Err(Errno::EINVAL) => {
+                    self.work.add_frame(0);
+                    self.refused += 1;
+                }
+                Err(errno) => return Err(errno.into()),
             }
-            Err(errno) => return Err(errno.into()),
         }
         Ok(())
     }
@@ -88,7 +90,7 @@ impl<'s> Source<'s> {
         slots: &mut Slots,
     ) -> io::Result<ReadOutcome> {
         let mut intake = ReadOutcome::default();
-        slots.fill(tap, count)?.iter().try_for_each(|outcome| intake.add(*outcome))?;
+        intake.add(slots.fill(tap, count)?)?;
         Ok(self.counted(intake))
     }
 
@@ -114,7 +116,7 @@ impl<'s> Source<'s> {
             let buffers = buffers.inspect(|buffer| offered += buffer.len());
             batch.push([header.into()].into_iter().chain(buffers).chain([overflow.into()]));
             let outcome = batch.read()?[0];
-            intake.add(outcome)?;
+            intake.add(&[outcome])?;
             let Ok(len) = outcome.map(|len| len.saturating_sub(HEADER_LEN)) else { continue };
             if !Header::of(&self.scratch).suits(offloads) {
                 slots.push(|slot| self.reassemble(guest, offered, len, slot));

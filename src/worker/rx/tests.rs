@@ -18,7 +18,6 @@ use crate::ring::{Access, Context};
 use crate::rx_policy::{Backlog, Gso, Health, LimitMode};
 use crate::stats::PairStats;
 use crate::tap::EarlyDrop;
-use crate::tap_io::Engine;
 use crate::worker::Format;
 
 const RING: u16 = 8;
@@ -60,7 +59,7 @@ impl Ends {
 
     fn tap(&self) -> QueueIo {
         let queue = File::from(OwnedFd::from(self.queue.try_clone().unwrap()));
-        QueueIo::new(queue.into(), Engine::Plain).unwrap()
+        QueueIo::new(queue.into(), None, &mut []).unwrap()
     }
 
     fn send(&self, rx: &mut Rx<'_>, lens: &[usize]) {

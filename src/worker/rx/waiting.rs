@@ -92,7 +92,11 @@ impl<'s> Waiting<'s> {
 
     fn offer(&mut self, budget: Budget, guest: &mut Guest<'_>, now: Instant) -> DeliveryOutcome {
         let (mut offered, offloads) = (DeliveryOutcome::default(), guest.offloads());
-        guest.prefetch(budget.frames.min(self.len()));
+        if self.fair_len() == 0 && self.slots_segmenter.is_idle() {
+            offered.work = guest.offer_singles(&mut self.slots, budget).into();
+            offered.head_moved = offered.work.frames > 0;
+        }
+        guest.prefetch((budget.frames - offered.work.frames).min(self.len()));
         while offered.work.frames < budget.frames && !guest.unpublished().reaches(budget.quota) {
             let fair = self.fair.as_mut().filter(|fair| fair.len() > 0);
             let from_queue = fair.is_some();
@@ -124,7 +128,7 @@ impl<'s> Waiting<'s> {
             offered.head_moved = true;
             match self.fair.as_mut().filter(|_| from_queue) {
                 Some(fair) if self.fair_segmenter.advance() => fair.pop(),
-                None if self.slots_segmenter.advance() => self.slots.pop(),
+                None if self.slots_segmenter.advance() => self.slots.pop(1),
                 Some(_) | None => {}
             }
         }
@@ -156,7 +160,7 @@ impl<'s> Waiting<'s> {
             work.add_frame(part.len());
             fair.push(part, now);
             if self.slots_segmenter.advance() {
-                self.slots.pop();
+                self.slots.pop(1);
             }
         }
         work
@@ -175,7 +179,7 @@ impl<'s> Waiting<'s> {
         self.fair = None;
         while let Some(frame) = self.slots.front() {
             self.slots_segmenter.finish(frame, &mut frames);
-            self.slots.pop();
+            self.slots.pop(1);
         }
         frames
     }

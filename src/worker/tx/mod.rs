@@ -7,64 +7,38 @@
 //! Invariant: each chain is completed once, in order, and its frame is either sent or counted as
 //! dropped.
 
+mod chains;
 mod head;
+mod singles;
+mod tally;
 
 use std::io;
 use std::time::Instant;
 
-use nix::errno::Errno;
 use probe::probe;
-use vm_memory::VolatileSlice;
 
-use self::head::Head;
+use self::{chains::Chains, singles::Singles, tally::Tally};
 use super::pair_config::PairConfig;
 use super::turn::{Turn, Work};
 use crate::logging::LogLimiter;
-use crate::offload::{Frames, Merger, Role};
-use crate::packet::{HEADER_LEN, MAX_FRAME, MIN_FRAME};
-use crate::rate_limit::{TokenCache, Traffic};
-use crate::ring::{Chain, Ring};
-use crate::stats::{DropReason, TxStats};
-use crate::tap_io::{Batch, Outcome, QueueIo};
+use crate::offload::Merger;
+use crate::rate_limit::TokenCache;
+use crate::ring::Ring;
+use crate::stats::TxStats;
+use crate::tap_io::QueueIo;
 
-/// A chain in a batch.
+/// Which of the two sends the next batch.
 #[derive(Clone, Copy)]
-struct Outgoing {
-    chain: Chain,
-    first_slice: usize,
-    /// Why it is not even offered to the kernel.
-    refusal: Option<DropReason>,
-    /// What it costs under the limits, which is never more than a frame may.
-    cost: Traffic,
-}
-
-struct InRing<'t, 'a> {
-    ring: &'t Ring<'a>,
-    batch: &'t [Outgoing],
-}
-
-impl Frames for InRing<'_, '_> {
-    fn lens(&self) -> impl Iterator<Item = Option<usize>> {
-        self.batch.iter().map(|frame| frame.refusal.is_none().then_some(frame.chain.len))
-    }
-
-    fn copy(&self, frame: usize, offset: usize, to: &mut [u8]) {
-        self.ring.copy_out(self.batch[frame].first_slice, offset, to);
-    }
+enum Sender {
+    Singles,
+    Chains,
 }
 
 pub struct Tx<'a> {
     pair: usize,
     ring: Ring<'a>,
-    header_len: usize,
-    discard: bool,
-    filtered: bool,
-    batch: Vec<Outgoing>,
-    /// One for each frame of the batch, if the backend has to look at its headers.
-    heads: Vec<Head>,
-    merger: Merger,
-    /// What came of each frame's write, if it had one.
-    outcomes: Vec<Option<Outcome>>,
+    singles: Singles<'a>,
+    chains: Chains,
     max_batch: usize,
     /// The TAP had no room, and has not been reported writable since. The wait is counted up to then.
     blocked: Option<Instant>,
@@ -85,21 +59,15 @@ impl<'a> Tx<'a> {
         stats: &'a TxStats,
         warnings: &'a LogLimiter,
     ) -> Self {
-        let (header_len, discard) = (config.format.header_len, config.discard_tx);
-        let (batch, outcomes) = (Vec::with_capacity(max_batch), Vec::with_capacity(max_batch));
+        let tokens = TokenCache::new(&config.limits.from_guest, Instant::now());
         Self {
             pair,
             ring,
-            header_len,
-            discard,
-            filtered: config.filtered,
-            batch,
-            heads: Vec::new(),
-            merger,
-            outcomes,
+            singles: Singles::default(),
+            chains: Chains::new(config, tokens.counts_segments(), merger),
             max_batch,
             blocked: None,
-            tokens: TokenCache::new(&config.limits.from_guest, Instant::now()),
+            tokens,
             deadline: None,
             stats,
             warnings,
@@ -110,135 +78,40 @@ impl<'a> Tx<'a> {
         let mut total = Work::default();
         self.count_wait();
         while self.blocked.is_none() && !total.ends_turn() {
-            self.ring.pop(self.max_batch - self.ring.chains().len());
-            if self.ring.chains().is_empty() {
-                break;
-            }
+            let Some(sender) = self.next_batch() else { break };
             self.ring.suppress_kicks();
             let now = Instant::now();
             let quota = self.tokens.quota(now);
             self.deadline = quota.err();
             let Ok(quota) = quota else { break };
-            self.choose_batch(quota);
-            self.write_batch(tap)?;
-            let cost = self.complete_batch()?;
+
+            let mut tally = Tally::new(&self.stats.queue, self.warnings);
+            match sender {
+                Sender::Singles => self.singles.send(&mut self.ring, tap, quota, &mut tally)?,
+                Sender::Chains => self.chains.send(&mut self.ring, tap, quota, &mut tally)?,
+            }
+            if tally.blocked {
+                self.blocked = Some(Instant::now());
+                self.stats.sndbuf_waits.add(1);
+            }
+            let cost = tally.finish();
             self.tokens.spend(cost, now);
-            let work = Work::from(cost);
-            self.stats.queue.took_batch(work.frames);
             self.ring.publish();
-            probe!(vhost_user_tap, tx_batch, self.pair, work.frames);
-            total += work;
+            probe!(vhost_user_tap, tx_batch, self.pair, cost.frames);
+            total += cost.into();
         }
         Ok(total.into())
     }
 
-    /// The oldest chains, as far as the turn and `quota` allow.
-    fn choose_batch(&mut self, quota: Traffic) {
-        let (mut first_slice, mut total) = (0, Traffic::default());
-        let copies_heads = self.filtered || self.tokens.counts_segments();
-        self.batch.clear();
-        self.heads.clear();
-        for &chain in self.ring.chains() {
-            let len = chain.len.saturating_sub(self.header_len).min(MAX_FRAME);
-            let (mut refusal, mut cost) = (self.refusal(&chain), Traffic::frame(len, 1));
-            if copies_heads {
-                let copy = |offset, to: &mut [u8]| self.ring.copy_out(first_slice, offset, to);
-                let head = Head::new(self.header_len, len, copy);
-                if self.filtered && !head.has_checksum_in_place() {
-                    refusal.get_or_insert(DropReason::Offload);
-                }
-                cost.segments = if refusal.is_none() { head.segments(len) } else { 1 };
-                self.heads.push(head);
-            }
-            self.batch.push(Outgoing { chain, first_slice, refusal, cost });
-            first_slice += chain.slices;
-            total += cost;
-            if total.reaches(quota) || Work::from(total).ends_turn() {
-                break;
-            }
-        }
-    }
-
-    fn write_batch(&mut self, tap: &mut QueueIo) -> io::Result<()> {
-        let (roles, merged) = self.merger.merge(&InRing { ring: &self.ring, batch: &self.batch });
-        let (merged, mut padding) = (VolatileSlice::from(merged), [0; HEADER_LEN]);
-        let padding = VolatileSlice::from(&mut padding[self.header_len..]);
-        let (mut writes, mut slices) = (tap.batch(), self.ring.slices());
-        let mut heads = self.heads.iter_mut();
-        for (frame, role) in self.batch.iter().zip(roles) {
-            let mut parts = slices.by_ref().take(frame.chain.slices);
-            match (role, heads.next()) {
-                (Role::Leads(run), _) => writes.push(merged.subslice(run.start, run.len())),
-                (Role::Follows(_), _) => {}
-                (Role::Alone, _) if frame.refusal.is_some() => {}
-                (Role::Alone, None) => push(&mut writes, &mut parts, padding),
-                (Role::Alone, Some(head)) => {
-                    writes.push(head.followed_by(&mut parts, self.header_len))
-                }
-            }
-            parts.for_each(drop);
-        }
-
-        let outcomes = writes.write()?;
-        self.stats.queue.trips.add(outcomes.iter().filter(|outcome| outcome.is_ok()).count());
-        let mut outcomes = outcomes.iter().copied();
-        self.outcomes.clear();
-        for (frame, role) in self.batch.iter().zip(roles) {
-            self.outcomes.push(match role {
-                Role::Follows(first) => self.outcomes[*first],
-                _ if frame.refusal.is_some() => None,
-                Role::Alone | Role::Leads(_) => outcomes.next(),
-            });
-        }
-        Ok(())
-    }
-
-    /// Counts and completes the frames, up to the first for which the TAP had no room.
-    fn complete_batch(&mut self) -> io::Result<Traffic> {
-        let mut total = Traffic::default();
-        for (Outgoing { chain, refusal, cost, .. }, outcome) in
-            self.batch.iter().zip(&self.outcomes)
+    /// Returns `None` if the guest has nothing to send.
+    fn next_batch(&mut self) -> Option<Sender> {
+        if self.chains.sends_frames_as_they_are()
+            && let Some(count) = self.singles.peek(&mut self.ring, self.max_batch)
         {
-            match (refusal, outcome) {
-                (Some(reason), _) => self.drop_frame(chain, *reason),
-                (None, Some(Ok(_))) => self.stats.queue.delivered(chain.len - self.header_len),
-                (None, Some(Err(Errno::EIO))) => self.drop_frame(chain, DropReason::LinkDown),
-                (None, Some(Err(Errno::EBADFD))) => return Err(Errno::EBADFD.into()),
-                (None, Some(Err(_))) => self.drop_frame(chain, DropReason::Refused),
-                (None, None) => {
-                    self.blocked = Some(Instant::now());
-                    self.stats.sndbuf_waits.add(1);
-                    break;
-                }
-            }
-            self.ring.complete(0);
-            total += *cost;
+            return (count > 0).then_some(Sender::Singles);
         }
-        Ok(total)
-    }
-
-    fn refusal(&self, chain: &Chain) -> Option<DropReason> {
-        match chain.len.saturating_sub(self.header_len) {
-            _ if chain.error.is_some() => Some(DropReason::BadChain),
-            _ if self.discard => Some(DropReason::QueueDisabled),
-            ..MIN_FRAME => Some(DropReason::Runt),
-            MIN_FRAME..=MAX_FRAME => None,
-            _ => Some(DropReason::TooBig),
-        }
-    }
-
-    #[cold]
-    fn drop_frame(&self, chain: &Chain, reason: DropReason) {
-        self.stats.queue.dropped(reason, 1);
-        match chain.error {
-            Some(error) => {
-                self.warnings.warn(format_args!("dropped a frame from the guest: {error}"))
-            }
-            None if reason == DropReason::QueueDisabled => {}
-            None => self
-                .warnings
-                .warn(format_args!("dropped {} bytes from the guest: {reason}", chain.len)),
-        }
+        self.ring.pop(self.max_batch - self.ring.chains().len());
+        (!self.ring.chains().is_empty()).then_some(Sender::Chains)
     }
 
     pub fn ring(&self) -> &Ring<'a> {
@@ -278,30 +151,4 @@ impl Drop for Tx<'_> {
     fn drop(&mut self) {
         self.count_wait();
     }
-}
-
-/// Adds a frame to the batch, with `padding` behind a header that is shorter than the TAP's.
-fn push<'m>(
-    batch: &mut Batch<'_, 'm>,
-    parts: impl Iterator<Item = VolatileSlice<'m>>,
-    padding: VolatileSlice<'m>,
-) {
-    if padding.is_empty() {
-        return batch.push(parts);
-    }
-    let mut header_left = Some(HEADER_LEN - padding.len());
-    batch.push(parts.flat_map(|part| {
-        match header_left.and_then(|left| part.split_at(left).ok()) {
-            Some((header, rest)) => {
-                header_left = None;
-                [Some(header), Some(padding), Some(rest)]
-            }
-            None => {
-                header_left = header_left.map(|left| left - part.len());
-                [Some(part), None, None]
-            }
-        }
-        .into_iter()
-        .flatten()
-    }));
 }
