@@ -122,12 +122,12 @@ impl<'a> Walker<'a> {
     /// The usual chain: one descriptor, which passes every check of `collect`.
     #[inline]
     fn whole_chain(&mut self, descriptor: &Descriptor) -> Option<GuestSlice<'a>> {
-        let (flags, least) = match self.access {
-            Access::Read => (0, 0),
-            Access::Write(least) => (VRING_DESC_F_WRITE, least),
+        let (flags, len) = (u32::from(descriptor.flags()), descriptor.len() as usize);
+        let suits = match self.access {
+            Access::Read => flags == 0,
+            Access::Write(least) => flags == VRING_DESC_F_WRITE && len >= least,
         };
-        let len = descriptor.len() as usize;
-        if u32::from(descriptor.flags()) != flags || len < least {
+        if !suits {
             return None;
         }
         self.space.slice(descriptor.addr().0, len).filter(|slice| !self.areas.overlap(*slice))

@@ -174,9 +174,15 @@ impl<'a> Ring<'a> {
         Ok(())
     }
 
-    /// Fills `singles` with the next chains, up to `count`, for as long as each is a [`Single`].
-    /// They stay available. Returns false if it has left any chain that `pop` might take.
-    pub fn peek_singles(&mut self, count: usize, singles: &mut Vec<Single<'a>>) -> bool {
+    /// Fills `singles` with the next chains, up to `count`, for as long as each is a [`Single`]
+    /// that `suits`. They stay available. Returns false if it has left any chain that `pop` might take.
+    #[inline(never)]
+    pub fn peek_singles(
+        &mut self,
+        count: usize,
+        singles: &mut Vec<Single<'a>>,
+        mut suits: impl FnMut(&Single<'a>) -> bool,
+    ) -> bool {
         singles.clear();
         let available = self.avail_index().wrapping_sub(self.next_used);
         let writes_log = self.is_logged() && self.walker.access != Access::Read;
@@ -186,7 +192,10 @@ impl<'a> Ring<'a> {
         }
         let (avail, mask, next) = (self.avail, self.mask(), usize::from(self.next_used));
         for index in next..next + count.min(available.into()) {
-            let Some(single) = self.walker.single(avail.load(index & mask)) else { return false };
+            let Some(single) = self.walker.single(avail.load(index & mask)).filter(&mut suits)
+            else {
+                return false;
+            };
             singles.push(single);
         }
         true

@@ -65,14 +65,20 @@ impl QueueIo {
 
     /// Runs the requests that have no outcome yet, and stops after the first that would block.
     fn run_plain(&mut self, direction: Direction) {
-        let fd = self.file.as_raw_fd();
-        for request in &self.requests[self.outcomes.len()..] {
+        let (fd, start) = (self.file.as_raw_fd(), self.outcomes.len());
+        self.outcomes.resize(self.requests.len(), Ok(0));
+        let pending = self.requests[start..].iter().zip(&mut self.outcomes[start..]);
+        for (index, (request, outcome)) in pending.enumerate() {
             // SAFETY: `Batch` borrows the memory of every buffer. It is volatile memory, which
             // the kernel may read and write whatever else accesses it.
-            let outcome = unsafe { request.call(direction, fd, &self.vectors) };
-            self.outcomes.push(outcome);
-            if outcome == Err(Errno::EAGAIN) {
-                break;
+            match unsafe { request.call(direction, fd, &self.vectors) } {
+                Ok(len) => *outcome = Ok(len),
+                Err(errno) => {
+                    *outcome = Err(errno);
+                    if errno == Errno::EAGAIN {
+                        return self.outcomes.truncate(start + index + 1);
+                    }
+                }
             }
         }
     }

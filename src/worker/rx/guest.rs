@@ -114,7 +114,7 @@ impl<'a> Guest<'a> {
         if header_len != HEADER_LEN {
             return total;
         }
-        self.ring.peek_singles(budget.frames.min(frames.len()), &mut self.singles);
+        self.ring.peek_singles(budget.frames.min(frames.len()), &mut self.singles, |_| true);
         let (longest, quota) = (self.longest_unsegmented(), budget.quota.less(self.unpublished));
         self.ring.complete_singles(self.singles.iter().map_while(|single| {
             let frame = frames.get(total.frames)?;

@@ -11,7 +11,10 @@ use crate::tap_io::QueueIo;
 use crate::worker::turn::Work;
 
 #[derive(Default)]
-pub struct Singles<'a>(Vec<Single<'a>>);
+pub struct Singles<'a> {
+    batch: Vec<Single<'a>>,
+    cost: Traffic,
+}
 
 fn cost(single: &Single<'_>) -> Traffic {
     Traffic::frame(single.bytes.len().wrapping_sub(HEADER_LEN), 1)
@@ -20,34 +23,47 @@ fn cost(single: &Single<'_>) -> Traffic {
 impl<'a> Singles<'a> {
     /// Looks at up to `count` available chains. Returns how many there are, if all are of this kind.
     pub fn peek(&mut self, ring: &mut Ring<'a>, count: usize) -> Option<usize> {
-        let is_frame = |single| (MIN_FRAME..=MAX_FRAME).contains(&cost(single).bytes);
-        (ring.peek_singles(count, &mut self.0) && self.0.iter().all(is_frame))
-            .then_some(self.0.len())
+        let mut bytes = 0;
+        let is_frame = |single: &Single<'_>| {
+            let len = cost(single).bytes;
+            (MIN_FRAME..=MAX_FRAME).contains(&len).then(|| bytes += len).is_some()
+        };
+        let all = ring.peek_singles(count, &mut self.batch, is_frame);
+        self.cost = Traffic { frames: self.batch.len(), segments: self.batch.len(), bytes };
+        all.then_some(self.batch.len())
     }
 
     /// Sends them, as far as the turn, `quota` and the TAP allow.
     pub fn send(
-        &self,
+        &mut self,
         ring: &mut Ring<'a>,
         tap: &mut QueueIo,
         quota: Traffic,
         tally: &mut Tally<'_>,
     ) -> io::Result<()> {
-        let mut total = Traffic::default();
-        for single in &self.0 {
-            total += cost(single);
-            if total.reaches(quota) || Work::from(total).ends_turn() {
-                break;
-            }
-        }
-        let (chosen, mut writes) = (&self.0[..total.frames], tap.batch());
-        writes.push_each(chosen.iter().map(|single| single.bytes));
+        self.shorten(|cost| cost.reaches(quota) || Work::from(cost).ends_turn());
+        let mut writes = tap.batch();
+        writes.push_each(self.batch.iter().map(|single| single.bytes));
         let outcomes = writes.write()?;
-        tally.wrote(outcomes);
-        ring.complete_singles(chosen[..outcomes.len()].iter().map(|single| (single.head, 0)));
-        for (write, single) in chosen.iter().enumerate() {
-            tally.outcome(cost(single), outcomes.get(write))?;
+        ring.complete_singles(self.batch[..outcomes.len()].iter().map(|single| (single.head, 0)));
+        if tally.wrote(outcomes) == self.batch.len() {
+            tally.sent(self.cost);
+            return Ok(());
         }
-        Ok(())
+        let mut frames = self.batch.iter().enumerate();
+        frames.try_for_each(|(write, single)| {
+            tally.outcome(cost(single), outcomes.get(write)).map(drop)
+        })
+    }
+
+    /// Ends the batch with the first frame that makes it `enough`.
+    fn shorten(&mut self, enough: impl Fn(Traffic) -> bool) {
+        while let Some(last) = self.batch.last().map(cost)
+            && self.batch.len() > 1
+            && enough(self.cost.less(last))
+        {
+            self.cost = self.cost.less(last);
+            self.batch.pop();
+        }
     }
 }

@@ -25,15 +25,22 @@ impl<'s> Tally<'s> {
         Self { stats, warnings, sent, dropped, blocked: false }
     }
 
-    pub fn wrote(&self, outcomes: &[Outcome]) {
-        self.stats.trips.add(outcomes.iter().filter(|outcome| outcome.is_ok()).count());
+    /// Counts the writes that succeeded, and returns how many.
+    pub fn wrote(&self, outcomes: &[Outcome]) -> usize {
+        let writes = outcomes.iter().filter(|outcome| outcome.is_ok()).count();
+        self.stats.trips.add(writes);
+        writes
+    }
+
+    pub fn sent(&mut self, frames: Traffic) {
+        self.sent += frames;
     }
 
     /// Counts a frame by the outcome of its write. Returns false if it had none, and so must wait.
     #[inline]
     pub fn outcome(&mut self, cost: Traffic, outcome: Option<&Outcome>) -> io::Result<bool> {
         match outcome {
-            Some(Ok(_)) => self.sent += cost,
+            Some(Ok(_)) => self.sent(cost),
             Some(Err(Errno::EBADFD)) => return Err(Errno::EBADFD.into()),
             Some(Err(Errno::EIO)) => self.drop_frame(cost, cost.bytes, DropReason::LinkDown),
             Some(Err(_)) => self.drop_frame(cost, cost.bytes, DropReason::Refused),
