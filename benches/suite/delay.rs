@@ -33,6 +33,7 @@ const MODES: [(&str, Mover); 4] = [
     ("txqueuelen 16", Mover::Backend("--txqueuelen 16")),
     (AQM, Mover::Backend("--backpressure off --aqm fq-codel")),
 ];
+pub const WITHOUT_FLAG: [(&str, Mover); 2] = [MODES[0], MODES[3]];
 const VARIANTS: [(&str, Mover); 8] = [
     ("mixed sizes", Mover::Backend("")),
     ("qdisc pfifo", Mover::Backend("--qdisc pfifo")),

@@ -19,11 +19,13 @@ mod origin;
 mod overhead;
 mod pktgen;
 mod plot;
+mod polling;
 mod profile;
 mod rate;
 mod reference;
 mod results;
 mod shaping;
+mod sharing;
 mod targets;
 mod tcp;
 mod timing;
@@ -57,8 +59,12 @@ enum Scenario {
     Tcp,
     /// Idle round trip, work for each frame, and memory
     Overhead,
+    /// Round trips and CPU time with --busy-poll
+    Polling,
     /// The delay of urgent frames behind a flood
     Delay,
+    /// Who has the CPU while the built-in queue serves a real guest under a flood
+    Sharing,
     /// What a dead or slow guest costs a healthy one
     Neighbour,
     /// From one guest to another across a bridge, with --sndbuf and without
@@ -275,7 +281,9 @@ fn run(mut options: Options) -> Result<(), String> {
             Scenario::Flood => flood::measure,
             Scenario::Tcp => tcp::measure,
             Scenario::Overhead => overhead::measure,
+            Scenario::Polling => polling::measure,
             Scenario::Delay => delay::measure,
+            Scenario::Sharing => sharing::measure,
             Scenario::Neighbour => neighbour::measure,
             Scenario::Bridge => bridge::measure,
             Scenario::Rate => rate::measure,

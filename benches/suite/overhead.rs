@@ -125,12 +125,7 @@ pub fn measure(run: &mut Run<'_>) {
             }
         }
     };
-    each(
-        7,
-        "idle",
-        &[backend, (coalesce::ON, coalesce::OPTION), plain, ("busy-poll 1ms", "--busy-poll 1ms")],
-        &idle,
-    );
+    each(7, "idle", &[backend, (coalesce::ON, coalesce::OPTION), plain], &idle);
     each(3, "RX flood", &[backend, plain], &|host, options| busy(host, options, "rx"));
     each(3, "TX flood", &[backend, plain], &|host, options| busy(host, options, "tx"));
     for pairs in [1, 4] {

@@ -3,8 +3,8 @@
 use crate::results::{Results, markdown, median, summary};
 use crate::timing::{BARE, TIME};
 use crate::{
-    bridge, coalesce, cost, delay, fleet, flood, instructions, neighbour, overhead, rate, shaping,
-    tcp, upgrade,
+    bridge, coalesce, cost, delay, fleet, flood, instructions, neighbour, overhead, polling, rate,
+    shaping, sharing, tcp, upgrade,
 };
 
 #[derive(Clone, Copy)]
@@ -118,6 +118,15 @@ pub fn table(results: &Results) -> (String, usize) {
         table.ratio(["tcp", case, tcp::RATE], "pinned", "pinned, off", AtLeast(0.95));
     }
     table.ratio(["overhead", "idle", overhead::ROUND_TRIP], "backend", "io plain", AtMost(1.1));
+    for (case, metric, baseline, most) in [
+        (polling::DENSE, overhead::ROUND_TRIP, polling::SPINNING, 1.15),
+        (polling::SPARSE, polling::CPU, polling::SLEEPING, 1.25),
+        (polling::SPARSE_BOTH_WAYS, polling::CPU, polling::SLEEPING, 1.25),
+        (polling::CROWDED, polling::MEAN, polling::SLEEPING, 1.0),
+    ] {
+        table.ratio(["polling", case, metric], polling::AUTO, baseline, AtMost(most));
+    }
+    table.value(["polling", polling::IDLE, polling::CPU], polling::AUTO, AtMost(0.0));
     table.value(["overhead", "4 busy pairs", overhead::MEMORY], "backend", AtMost(8.0));
     // The fair queue's 32 MiB come on top.
     table.value(["overhead", "4 busy pairs", overhead::MEMORY], "aqm", AtMost(40.0));
@@ -139,6 +148,9 @@ pub fn table(results: &Results) -> (String, usize) {
     }
     let real = |metric| ["delay", delay::REAL, metric];
     table.ratio(real(delay::RATE), "aqm", "stock", AtLeast(0.95));
+    for case in sharing::CASES {
+        table.ratio(["sharing", case.name, delay::RATE], "aqm", "stock", AtLeast(0.95));
+    }
     table.ratio(real(delay::MEDIAN), "stock", "aqm", AtLeast(5.0));
     table.value(real(delay::PROBES), "aqm", AtLeast(99.0));
     for (case, _) in neighbour::BEHAVIOURS {

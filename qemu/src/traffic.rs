@@ -14,6 +14,8 @@ use crate::{GUEST, Vm};
 
 /// The port of `agent echo`.
 pub const ECHO_PORT: u16 = 7;
+/// The UDP port of `agent reflect`.
+pub const REFLECT_PORT: u16 = 8;
 /// The TCP port of `agent sink`.
 pub const REPORT_PORT: u16 = 9;
 

@@ -3,7 +3,6 @@
 use std::num::NonZeroU8;
 use std::os::fd::RawFd;
 use std::path::PathBuf;
-use std::time::Duration;
 
 use clap::error::ErrorKind;
 use clap::{ArgGroup, Args, CommandFactory, Parser, Subcommand, ValueEnum, value_parser};
@@ -17,6 +16,7 @@ use crate::daemon::{Config, Endpoint};
 use crate::rx_policy::LimitMode;
 use crate::tap::{Queueing, Source};
 use crate::tap_io::Engine;
+use crate::worker::BusyPoll;
 
 /// A ring's index has eight bits in some messages.
 const MAX_PAIRS: u16 = 128;
@@ -230,7 +230,7 @@ pub struct ServeArgs {
     #[arg(long, value_name = "SIZE", default_value = "off", value_parser = rates::sndbuf)]
     sndbuf: Sndbuf,
 
-    /// How the TAP is read and written: auto is uring where that works
+    /// How the TAP is read and written: auto is whichever is quicker on this host
     #[arg(long, value_name = "MODE", ignore_case = true, default_value = "auto")]
     io: Io,
     /// The most frames in a batch, up to 64
@@ -239,9 +239,9 @@ pub struct ServeArgs {
     /// Merge and split runs of TCP and UDP frames; the host then sees and counts large frames
     #[arg(long, value_name = "MODE", ignore_case = true, default_value = "off")]
     coalesce: Toggle,
-    /// Spin for this long after each frame before sleeping, such as 50us; up to 1s
-    #[arg(long, value_name = "DURATION", value_parser = values::busy_poll)]
-    busy_poll: Option<Duration>,
+    /// Spin after each frame before sleeping: for a time such as 50us, up to 1s; or auto, while it pays
+    #[arg(long, value_name = "DURATION", default_value = "off", value_parser = values::busy_poll)]
+    busy_poll: BusyPoll,
     /// Pin the workers to these CPUs in turn, such as 0,2-3
     #[arg(long, value_name = "LIST", value_parser = values::cpus)]
     cpus: Option<CpuList>,
@@ -284,7 +284,7 @@ impl ServeArgs {
             limit: self.rx_limit,
             stall_timeout: self.stall_timeout.0,
             batch: self.batch,
-            busy_poll: self.busy_poll.filter(|duration| !duration.is_zero()),
+            busy_poll: self.busy_poll,
             cpus: self.cpus.map(|list| list.0).unwrap_or_default(),
             coalesce: self.coalesce == Toggle::On,
             offloads: self.offloads.0,

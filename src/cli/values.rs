@@ -9,6 +9,7 @@ use nix::unistd::{Gid, Group};
 
 use crate::rx_policy::LimitMode;
 use crate::tap_io::MAX_BATCH;
+use crate::worker::BusyPoll;
 
 /// With more, a few stray frames would keep a CPU busy for good.
 const MAX_BUSY_POLL: Duration = Duration::from_secs(1);
@@ -45,10 +46,16 @@ pub fn timeout(text: &str) -> Result<Timeout, String> {
     }
 }
 
-pub fn busy_poll(text: &str) -> Result<Duration, String> {
-    Some(duration(text)?)
-        .filter(|duration| *duration <= MAX_BUSY_POLL)
-        .ok_or("the most is 1s".into())
+pub fn busy_poll(text: &str) -> Result<BusyPoll, String> {
+    match &*text.to_lowercase() {
+        "auto" => Ok(BusyPoll::Auto),
+        "off" => Ok(BusyPoll::Off),
+        _ => match duration(text).map_err(|expected| expected + ", or auto or off")? {
+            Duration::ZERO => Ok(BusyPoll::Off),
+            window if window <= MAX_BUSY_POLL => Ok(BusyPoll::Fixed(window)),
+            _ => Err("the most is 1s".into()),
+        },
+    }
 }
 
 pub fn limit(text: &str) -> Result<LimitMode, String> {
@@ -152,5 +159,7 @@ mod tests {
             assert!(timeout(bad).is_err(), "{bad}");
         }
         assert!(busy_poll("1s").is_ok() && busy_poll("1001ms").is_err());
+        let modes = [BusyPoll::Auto, BusyPoll::Off, BusyPoll::Off];
+        assert_eq!(["Auto", "OFF", "0us"].map(busy_poll), modes.map(Ok));
     }
 }

@@ -12,6 +12,7 @@ use crate::rx_policy::LimitMode;
 use crate::tap::{Queueing, Source};
 use crate::tap_io::Engine;
 use crate::vhost::OffloadSet;
+use crate::worker::BusyPoll;
 
 /// Where front ends come from.
 #[derive(Clone, Debug)]
@@ -40,7 +41,7 @@ pub struct Config {
     /// `None` for all that the kernel has.
     pub offloads: Option<OffloadSet>,
     pub mac: Option<[u8; 6]>,
-    pub busy_poll: Option<Duration>,
+    pub busy_poll: BusyPoll,
     pub cpus: Vec<usize>,
     pub sandbox: bool,
     pub take_over: bool,

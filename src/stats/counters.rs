@@ -255,12 +255,23 @@ impl TxStats {
     }
 }
 
+/// The worker's busy polls.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct PollStats {
+    /// Those that found work, and so saved a sleep.
+    pub hits: Counter,
+    /// Those that ended without.
+    pub misses: Counter,
+}
+
 /// Aligned so that two workers share no cache line.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[repr(align(128))]
 pub struct PairStats {
     pub rx: RxStats,
     pub tx: TxStats,
+    #[serde(default)]
+    pub busy_poll: PollStats,
 }
 
 impl Default for PairStats {
@@ -273,16 +284,20 @@ impl Default for PairStats {
         Self {
             rx: RxStats { queue: QueueStats::new(&rx), stop_reasons_ns, ..RxStats::default() },
             tx: TxStats { queue: QueueStats::new(&tx), ..TxStats::default() },
+            busy_poll: PollStats::default(),
         }
     }
 }
 
 impl PairStats {
+    fn counters(&self) -> impl Iterator<Item = &Counter> {
+        let Self { rx, tx, busy_poll: PollStats { hits, misses } } = self;
+        rx.counters().into_iter().chain(tx.counters()).chain([hits, misses])
+    }
+
     /// Goes on from the counts of `other`.
     pub fn assign(&self, other: &Self) {
-        let ours = self.rx.counters().into_iter().chain(self.tx.counters());
-        let theirs = other.rx.counters().into_iter().chain(other.tx.counters());
-        ours.zip(theirs).for_each(|(ours, theirs)| ours.assign(theirs));
+        self.counters().zip(other.counters()).for_each(|(ours, theirs)| ours.assign(theirs));
         assign_each(&self.rx.stop_reasons_ns, &other.rx.stop_reasons_ns);
         self.rx.queue.assign(&other.rx.queue);
         self.tx.queue.assign(&other.tx.queue);

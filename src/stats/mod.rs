@@ -11,7 +11,7 @@ pub mod prometheus;
 mod report;
 pub mod table;
 
-pub use counters::{DropReason, PairStats, QueueStats, RxStats, StopReason, TxStats};
+pub use counters::{DropReason, PairStats, PollStats, QueueStats, RxStats, StopReason, TxStats};
 pub use report::{
     ControlStats, DeviceStats, FrontEnd, LinkStats, Modes, QdiscStats, Report, TapStats,
 };

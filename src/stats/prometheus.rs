@@ -79,7 +79,8 @@ impl Metrics {
         report.tap.device.iter().try_for_each(|device| self.device(device))?;
         self.queues(report)?;
         self.intake(report)?;
-        self.send_buffers(report)
+        self.send_buffers(report)?;
+        self.busy_polls(report)
     }
 
     fn metric(&mut self, name: &'static str, help: &'static str) {
@@ -258,6 +259,16 @@ impl Metrics {
             self.sample("", &[("pair", &pair)], stats.tx.sndbuf_waits.get())?;
             self.metric("sndbuf_wait_seconds_total", "Time for which the send buffer was full.");
             self.sample("", &[("pair", &pair)], stats.tx.sndbuf_wait_ns.get() as f64 / 1e9)?;
+        }
+        Ok(())
+    }
+
+    fn busy_polls(&mut self, report: &Report) -> fmt::Result {
+        for (pair, stats) in report.pairs.iter().enumerate() {
+            self.metric("busy_poll_hits_total", "Busy polls that found work.");
+            self.sample("", &[("pair", &pair)], stats.busy_poll.hits.get())?;
+            self.metric("busy_poll_misses_total", "Busy polls that ended without work.");
+            self.sample("", &[("pair", &pair)], stats.busy_poll.misses.get())?;
         }
         Ok(())
     }

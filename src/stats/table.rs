@@ -202,6 +202,16 @@ impl Table<'_> {
         }
     }
 
+    fn busy_polls(&self, out: &mut Formatter<'_>, pair: usize) -> fmt::Result {
+        let hits = self.pair_growth(pair, |stats| stats.busy_poll.hits.get());
+        let misses = self.pair_growth(pair, |stats| stats.busy_poll.misses.get());
+        if hits == 0 && misses == 0 {
+            return Ok(());
+        }
+        let [hits, misses] = [hits, misses].map(|polls| self.amount(polls));
+        writeln!(out, "pair {pair} polled: {hits} paid, {misses} did not")
+    }
+
     fn drops(&self, out: &mut Formatter<'_>, pair: usize, side: usize) -> fmt::Result {
         let (direction, queue) = self.report.pairs[pair].queues()[side];
         for reason in queue.drops.keys() {
@@ -233,6 +243,7 @@ impl Display for Table<'_> {
             writeln!(out, "{}", cells.collect::<Vec<_>>().join("  "))?;
         }
         (0..self.report.pairs.len()).try_for_each(|pair| self.stop_reasons(out, pair))?;
+        (0..self.report.pairs.len()).try_for_each(|pair| self.busy_polls(out, pair))?;
         queues().try_for_each(|(pair, side)| self.drops(out, pair, side))
     }
 }

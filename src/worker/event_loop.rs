@@ -12,6 +12,7 @@ use std::time::{Duration, Instant};
 use nix::errno::Errno;
 use vhost_user_backend::{VringState, VringT};
 
+use super::busy_poll::Spinner;
 use super::pair_config::{PairConfig, RingConfig};
 use super::poller::{Poller, Ready};
 use super::rx::{Guest, Rx};
@@ -153,7 +154,8 @@ impl<'s> EventLoop<'s> {
         mut guest: Option<&mut Guest<'_>>,
         mut tx: Option<Tx<'_>>,
     ) -> io::Result<()> {
-        let mut spin_until = None;
+        let stats = &self.shared.stats.busy_poll;
+        let mut spinner = Spinner::new(self.settings.busy_poll, stats, Instant::now());
         loop {
             let sent = tx.as_mut().map_or(Ok(Turn::Idle), |tx| tx.poll(&mut self.tap))?;
             let turn = self.rx.poll(&mut self.tap, guest.as_deref_mut())?.max(sent);
@@ -162,17 +164,9 @@ impl<'s> EventLoop<'s> {
                 self.poller.tap_was_used();
             }
 
-            if let Some(duration) = self.settings.busy_poll {
-                let now = Instant::now();
-                spin_until = if turn == Turn::Idle {
-                    spin_until.filter(|end| now < *end)
-                } else {
-                    Some(now + duration)
-                };
-            }
             let wait = self.rx.sleep();
-            let sleep = turn != Turn::Yielded
-                && spin_until.is_none()
+            let sleep = !spinner.spins_after(turn)
+                && turn != Turn::Yielded
                 && !tx.as_mut().is_some_and(Tx::request_kick)
                 && !guest.as_mut().is_some_and(|guest| guest.request_kick(wait.kick));
             let deadlines = wait.deadline.into_iter().chain(tx.as_ref().and_then(Tx::deadline));
@@ -185,6 +179,9 @@ impl<'s> EventLoop<'s> {
             }
 
             let ready = self.poller.wait(sleep)?;
+            if sleep {
+                spinner.woke();
+            }
             self.handle_events(ready, guest.as_deref_mut(), tx.as_mut())?;
             if ready.contains(Ready::PAUSE) {
                 return Ok(());

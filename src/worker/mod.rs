@@ -6,6 +6,7 @@
 //! Invariant: the control thread changes what a worker uses in one way only: it pauses the worker,
 //! makes the change, and resumes it with a new configuration.
 
+mod busy_poll;
 mod event_loop;
 #[cfg(any(test, fuzzing))]
 pub mod fuzz;
@@ -18,6 +19,7 @@ mod shared;
 mod turn;
 mod tx;
 
+pub use busy_poll::BusyPoll;
 pub use handle::{Error, Worker, check_cpus};
 pub use pair_config::{Format, PairConfig, RingConfig, RingId};
 pub use settings::Settings;

@@ -1,7 +1,6 @@
 //! The options that concern the workers. They are the same for all, and never change.
 
-use std::time::Duration;
-
+use super::busy_poll::BusyPoll;
 use crate::offload::Coalescing;
 use crate::rx_policy::Rules;
 use crate::tap_io::Engine;
@@ -11,7 +10,7 @@ pub struct Settings {
     pub engine: Engine,
     pub rules: Rules,
     pub coalescing: Coalescing,
-    pub busy_poll: Option<Duration>,
+    pub busy_poll: BusyPoll,
     /// Handed to the workers in turn; empty for no pinning.
     pub cpus: Vec<usize>,
 }

@@ -2,6 +2,7 @@
 //!
 //! ```text
 //! agent echo        checks the stream of each TCP connection and one of UDP, and sends it back
+//! agent reflect     sends each datagram back as it is
 //! agent sink        counts test frames, and reports and resets the counts for each TCP connection
 //! agent send COUNT  sends test frames to 192.0.2.2 from a socket that blocks, and returns then
 //! agent deaf        listens for test frames and reads none
@@ -15,7 +16,7 @@ use std::net::{TcpListener, UdpSocket};
 use std::process::{Command, Stdio};
 
 use qemu_guest::stream::{self, Datagrams};
-use qemu_guest::traffic::{ECHO_PORT, REPORT_PORT};
+use qemu_guest::traffic::{ECHO_PORT, REFLECT_PORT, REPORT_PORT};
 use rig::sys::Xdp;
 use serde_json::json;
 
@@ -24,11 +25,12 @@ fn main() {
     let serve: fn() = match args.get(1).map(String::as_str) {
         Some("send") => return send(args[2].parse().unwrap()),
         Some("echo") => echo,
+        Some("reflect") => reflect,
         Some("sink") => sink,
         Some("deaf") => deaf,
         Some("xdp-drop") => || xdp(Xdp::Drop),
         Some("xdp-pass") => || xdp(Xdp::Pass),
-        _ => panic!("usage: agent echo|sink|send COUNT|deaf|xdp-drop|xdp-pass"),
+        _ => panic!("usage: agent echo|reflect|sink|send COUNT|deaf|xdp-drop|xdp-pass"),
     };
     if args.len() > 2 {
         return serve();
@@ -60,6 +62,14 @@ fn echo() {
         std::thread::spawn(move || {
             stream::check(&connection, |block| (&connection).write_all(block).unwrap())
         });
+    }
+}
+
+fn reflect() {
+    let (socket, mut datagram) = (UdpSocket::bind(("0.0.0.0", REFLECT_PORT)).unwrap(), [0; 1500]);
+    println!();
+    while let Ok((len, from)) = socket.recv_from(&mut datagram) {
+        socket.send_to(&datagram[..len], from).unwrap();
     }
 }
 

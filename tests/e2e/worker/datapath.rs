@@ -24,6 +24,7 @@ on_both_engines!(
     a_frame_that_can_never_fit_is_dropped_and_not_cut,
     the_negotiated_mtu_is_enforced,
     busy_polling_is_bounded,
+    adaptive_polling_follows_the_traffic,
 );
 
 pub fn every_frame_size_crosses_exactly(host: &Host) {
@@ -235,4 +236,19 @@ fn busy_polling_is_bounded(host: &Host) {
     });
     backend.expect_asleep();
     guest.exchange(&wire, 60);
+}
+
+fn adaptive_polling_follows_the_traffic(host: &Host) {
+    let (backend, wire, mut guest) = plug(host, "--busy-poll auto", Driver::default());
+    let polls = || backend.stats().sum("busy_poll");
+    for _ in 0..2 {
+        let before = polls();
+        // Frames that follow each other this closely open the window even on a slow host.
+        rig::wait_until("the worker polls", || {
+            burst(&wire, &mut guest, 20, 60);
+            (0..100).for_each(|_| guest.exchange(&wire, 60));
+            polls() > before
+        });
+        backend.expect_asleep();
+    }
 }

@@ -133,6 +133,14 @@ impl Process {
         clock.and_then(nix::time::clock_gettime).unwrap().into()
     }
 
+    /// Pins all its threads to `cpus`.
+    pub fn pin(&self, cpus: std::ops::Range<usize>) {
+        for entry in fs::read_dir(format!("/proc/{}/task", self.pid())).unwrap() {
+            let thread = entry.unwrap().file_name().to_str().unwrap().parse().unwrap();
+            crate::sys::pin_thread(thread, cpus.clone());
+        }
+    }
+
     /// Waits for a quarter of a second in which it does not run at all. One that spins or polls
     /// never has that.
     #[track_caller]

@@ -248,3 +248,8 @@ pub fn pin_thread(thread: i32, cpus: impl IntoIterator<Item = usize>) {
     cpus.into_iter().for_each(|cpu| set.set(cpu).unwrap());
     sched_setaffinity(Pid::from_raw(thread), &set).expect("CPUs that this machine has");
 }
+
+/// The CPU time that the calling thread has used.
+pub fn thread_cpu_time() -> std::time::Duration {
+    nix::time::clock_gettime(nix::time::ClockId::CLOCK_THREAD_CPUTIME_ID).unwrap().into()
+}
