@@ -64,6 +64,43 @@ pub enum Nic<'a> {
     VhostNet(&'a File),
 }
 
+/// What is between the guest's cards and its memory.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Iommu {
+    /// Nothing.
+    #[default]
+    None,
+    /// Nothing, but the cards have `iommu_platform=on`.
+    Absent,
+    /// Intel's, and the guest maps each buffer for one use.
+    Strict,
+    /// Intel's, and the guest maps all its memory once.
+    Static,
+}
+
+impl Iommu {
+    fn exists(self) -> bool {
+        matches!(self, Self::Strict | Self::Static)
+    }
+
+    fn kernel_options(self) -> &'static str {
+        match self {
+            Self::None | Self::Absent => "",
+            Self::Strict => "intel_iommu=on iommu.strict=1",
+            Self::Static => "intel_iommu=on iommu=pt",
+        }
+    }
+
+    fn card_options(self, index: usize) -> String {
+        let platform = ",iommu_platform=on,disable-legacy=on";
+        match self {
+            Self::None => String::new(),
+            Self::Absent => platform.into(),
+            Self::Strict | Self::Static => format!("{platform},ats=on,bus=port{index}"),
+        }
+    }
+}
+
 /// The machine to start.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Config {
@@ -83,6 +120,10 @@ pub struct Config {
     pub memory_kib: u32,
     /// The options of the memory backend.
     pub memory: &'static str,
+    /// Whether it has a DIMM of 128 MiB besides.
+    pub dimm: bool,
+    /// Its IOMMU.
+    pub iommu: Iommu,
     /// More programs for the guest's `/opt`.
     pub programs: Vec<PathBuf>,
     /// Whether it waits for a migration rather than boots.
@@ -100,6 +141,8 @@ impl From<Qemu> for Config {
             device: String::new(),
             memory_kib: Self::MEMORY_MIB << 10,
             memory: "share=on",
+            dimm: false,
+            iommu: Iommu::None,
             programs: Vec::new(),
             incoming: false,
         }
@@ -131,7 +174,8 @@ impl Config {
         let kicks_early = rig::lab::is_emulated() && Accelerator::best() == Accelerator::Kvm;
         let multiqueue = if self.pairs > 1 || kicks_early { "on" } else { "off" };
         format!(
-            "virtio-net-pci,id=nic{index},netdev=net{index},mac=52:54:00:00:00:02,romfile=,vectors={vectors},mq={multiqueue}{}",
+            "virtio-net-pci,id=nic{index},netdev=net{index},mac=52:54:00:00:00:02,romfile=,vectors={vectors},mq={multiqueue}{}{}",
+            self.iommu.card_options(index),
             self.device
         )
     }
@@ -169,7 +213,8 @@ impl Config {
     pub(crate) fn kernel_options(&self, shell: &str, cards: usize) -> String {
         format!(
             "console=ttyS0 quiet oops=panic rdinit=/opt/init no_timer_check mitigations=off \
-             init_on_alloc=0 norandmaps memhp_default_state=online shell={shell} cards={cards} {}",
+             init_on_alloc=0 norandmaps memhp_default_state=online shell={shell} cards={cards} {} {}",
+            self.iommu.kernel_options(),
             self.kernel_options
         )
     }
@@ -178,10 +223,11 @@ impl Config {
     /// first.
     pub(crate) fn command(&self, initramfs: &Path, nics: &[Nic<'_>], plugged: usize) -> Command {
         let (size, mut command) = (self.memory_kib, self.qemu.command());
+        let machine = if self.iommu.exists() { "q35" } else { "pc" };
         command
             .args(["-nodefaults", "-display", "none", "-S", "-smp", &self.cpus.to_string()])
             .args(Accelerator::best().arguments())
-            .args(["-machine", "pc,memory-backend=memory"])
+            .args(["-machine", &format!("{machine},memory-backend=memory")])
             .args(["-m", &format!("{size}K,slots=4,maxmem=2G"), "-object"])
             .arg(format!("memory-backend-memfd,id=memory,size={size}K,{}", self.memory))
             .arg("-kernel")
@@ -191,6 +237,15 @@ impl Config {
             .args(["-append", &self.kernel_options("ttyS1", plugged)]);
         if self.incoming {
             command.args(["-incoming", "defer"]);
+        }
+        if self.dimm {
+            command.args(["-object", "memory-backend-memfd,id=dimm,size=128M,share=on"]);
+            command.args(["-device", "pc-dimm,memdev=dimm"]);
+        }
+        if self.iommu.exists() {
+            command.args(["-device", "intel-iommu,device-iotlb=on,intremap=off"]);
+            let port = |index| format!("pcie-root-port,id=port{index},chassis={}", index + 1);
+            command.args((0..nics.len()).flat_map(|index| ["-device".into(), port(index)]));
         }
         nics.iter().enumerate().for_each(|(index, nic)| self.attach(&mut command, index, nic));
         command.args((0..plugged).flat_map(|index| ["-device".into(), self.card(index)]));

@@ -113,9 +113,21 @@ impl Vm {
         self.start_migration(host, target);
     }
 
+    /// Has the guest run on `target` at once, and fetch each page when it needs that.
+    pub fn migrate_by_postcopy(&mut self, host: &Host, target: &mut Self) {
+        let capabilities =
+            json!({ "capabilities": [{ "capability": "postcopy-ram", "state": true }] });
+        target.execute("migrate-set-capabilities", capabilities.clone());
+        self.execute("migrate-set-capabilities", capabilities);
+        let trickle = json!({ "max-bandwidth": 1 << 20, "max-postcopy-bandwidth": 1 << 16 });
+        self.execute("migrate-set-parameters", trickle);
+        self.start_migration(host, target);
+        self.execute("migrate-start-postcopy", json!({}));
+    }
+
     /// Goes on at full speed, and waits until the guest has moved.
     pub fn finish_migration(&mut self, target: &mut Self) {
-        let parameters = json!({ "max-bandwidth": 1 << 30, "downtime-limit": 1000 });
+        let parameters = json!({ "max-bandwidth": 1 << 30, "max-postcopy-bandwidth": 1 << 30, "downtime-limit": 1000 });
         self.execute("migrate-set-parameters", parameters);
         self.await_migration();
         target.await_migration();

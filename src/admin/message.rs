@@ -18,7 +18,7 @@ use crate::sys::{self, Received};
 const CHUNK: usize = 32;
 
 /// Stands for a descriptor in a value.
-#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(transparent)]
 pub struct FileRef(usize);
 
@@ -28,8 +28,14 @@ pub struct Files(Vec<Option<File>>);
 impl Files {
     /// Adds a copy of `file`.
     pub fn put(&mut self, file: impl AsFd) -> io::Result<FileRef> {
+        let reference = self.next_ref();
         self.0.push(Some(file.as_fd().try_clone_to_owned()?.into()));
-        Ok(FileRef(self.0.len() - 1))
+        Ok(reference)
+    }
+
+    /// What the next `put` will return.
+    pub fn next_ref(&self) -> FileRef {
+        FileRef(self.0.len())
     }
 
     pub fn put_any(&mut self, file: Option<impl AsFd>) -> io::Result<Option<FileRef>> {

@@ -119,7 +119,7 @@ impl Control {
                 return Ok(None);
             }
             if let Some(connection) = &mut self.connection {
-                connection.serve_command(&mut self.device)?;
+                connection.serve_rings(&mut self.device)?;
             }
             for source in self.wait()? {
                 match source {

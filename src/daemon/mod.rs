@@ -10,6 +10,8 @@
 mod config;
 mod control;
 mod error;
+#[cfg(any(test, fuzzing))]
+pub mod fuzz;
 mod requests;
 mod sandbox;
 mod service_manager;

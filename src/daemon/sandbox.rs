@@ -11,7 +11,7 @@ use seccompiler::{
     SeccompRule,
 };
 
-use crate::sys::request_number;
+use crate::sys::{Userfault, request_number};
 use crate::tap::RUNTIME_REQUESTS;
 use crate::tap_io::UNREGISTER_FILES;
 
@@ -127,7 +127,10 @@ pub fn restrict_system_calls(connects: bool) -> Result<()> {
     let mut rules = unconditional(&[ALLOWED, DENIED].concat());
     rules.insert(libc::SYS_tgkill, one_of(0, &[std::process::id().into()])?);
     let requests = RUNTIME_REQUESTS.into_iter().chain([libc::FIONREAD, libc::FIONBIO]);
-    rules.insert(libc::SYS_ioctl, one_of(1, &Vec::from_iter(requests.map(request_number)))?);
+    let requests = requests.map(request_number).chain(Userfault::REQUESTS.map(u64::from));
+    rules.insert(libc::SYS_ioctl, one_of(1, &Vec::from_iter(requests))?);
+    // With these flags it cannot hold up the kernel, which is what exploits use it for.
+    rules.insert(libc::SYS_userfaultfd, one_of(0, &[Userfault::FLAGS.bits().into()])?);
     let commands = [libc::F_GETFD, libc::F_GETFL, libc::F_SETFL, libc::F_DUPFD_CLOEXEC];
     // musl follows the last with this.
     let commands = commands.into_iter().chain(cfg!(target_env = "musl").then_some(libc::F_SETFD));

@@ -23,10 +23,10 @@ use crate::packet::Offloads;
 use crate::rate_limit::{LimitChanges, Limits};
 use crate::rx_policy::{Backlog, LimitMode, Rules};
 use crate::stats::Modes;
-use crate::sys::Inherited;
+use crate::sys::{Inherited, Userfault};
 use crate::tap::{Backpressure, Source, Tap};
 use crate::tap_io::Engine;
-use crate::vhost::{Card, Device, OffloadSet};
+use crate::vhost::{Card, Device, OffloadSet, Pager};
 use crate::worker::{self, Settings, Worker};
 
 /// All that can fail is tried before the TAP's link and qdisc are changed.
@@ -86,7 +86,7 @@ pub fn assemble(
     });
     let workers = workers.collect::<Result<_, _>>()?;
     Ok(Control::new(
-        Device::new(tap, card, workers, settings.coalescing, limits),
+        Device::new(tap, card, workers, pager()?, settings.coalescing, limits),
         modes,
         settings.rules,
         config.rates.clone(),
@@ -94,6 +94,12 @@ pub fn assemble(
         signals,
         status_event,
     ))
+}
+
+fn pager() -> io::Result<Option<Pager>> {
+    let allowed =
+        Userfault::probe().inspect_err(|error| log::info!("{}", diagnosis::no_userfaultfd(error)));
+    allowed.ok().map(|()| Pager::spawn()).transpose()
 }
 
 pub fn close_sandbox(config: &Config, control: &Control) -> Result<(), Error> {

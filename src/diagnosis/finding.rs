@@ -49,7 +49,7 @@ pub fn advice(id: &'static str, message: impl Into<String>, fix: impl Into<Strin
     Finding { severity: Severity::Advice, ..problem(id, message, fix) }
 }
 
-/// Advice about something that costs only delay or CPU time.
+/// Advice about something that costs only delay, CPU time or a feature that few need.
 pub fn tuning(id: &'static str, message: impl Into<String>, fix: impl Into<String>) -> Finding {
     Finding { harmless: true, ..advice(id, message, fix) }
 }

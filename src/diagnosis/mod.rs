@@ -19,6 +19,7 @@ pub use self::finding::{Finding, Severity};
 use self::finding::{advice, is_privileged, obstacle, problem, quoted, tuning};
 use crate::netlink::{Kind, Link, Netlink};
 use crate::stats::Report;
+use crate::sys::Userfault;
 use crate::tap::{self, Backpressure, Flags, Holders, STOCK_RING, Tap, clone_device};
 use crate::tap_io::Uring;
 
@@ -45,6 +46,7 @@ pub fn of_name(
         }
     };
     findings.extend(Uring::new().err().map(|error| no_uring(&error)));
+    findings.extend(Userfault::probe().err().map(|error| no_userfaultfd(&error)));
     findings.extend(permission(name, link.as_ref()));
 
     match link {
@@ -122,6 +124,15 @@ pub fn no_uring(error: &io::Error) -> Finding {
         "no_io_uring",
         format!("io_uring cannot be used ({error}), so each frame costs a system call"),
         "sudo sysctl kernel.io_uring_disabled=0, allow io_uring in the container, or use a newer kernel",
+    )
+}
+
+pub fn no_userfaultfd(error: &io::Error) -> Finding {
+    tuning(
+        "no_userfaultfd",
+        format!("userfaultfd cannot be used ({error}), so post-copy migration is not offered"),
+        "allow the system call userfaultfd in the container or the unit's SystemCallFilter, or use \
+         Linux 5.14 or later with CONFIG_USERFAULTFD",
     )
 }
 

@@ -5,11 +5,10 @@ use std::sync::atomic::AtomicU16;
 
 use virtio_queue::QueueT;
 use virtio_queue::desc::split::Descriptor;
-use vm_memory::{
-    ByteValued, GuestAddress, GuestMemoryBackend, GuestMemoryMmap, VolatileArrayRef, VolatileMemory,
-};
+use vm_memory::{GuestMemoryMmap, Permissions};
 
-use super::address_space::GuestSlice;
+use super::address_space::{AddressSpace, GuestSlice, Unreachable};
+use super::area::{Area, Array};
 use super::notify::{Notifications, Words};
 
 /// Virtio 1.2, 2.7.6 and 2.7.8: both rings start with flags and an index, and end with an event
@@ -43,15 +42,24 @@ pub fn used_ring_len(size: u16) -> usize {
     ring_len::<UsedElement>(size)
 }
 
+/// The bytes of the descriptor table, the available ring and the used ring.
+pub fn area_lens(size: u16) -> [usize; 3] {
+    [usize::from(size) * size_of::<Descriptor>(), ring_len::<u16>(size), used_ring_len(size)]
+}
+
 /// The guest memory that the ring itself takes, and that no buffer may.
 pub struct Areas {
-    each: [Range<u64>; 3],
+    each: Vec<Range<u64>>,
     /// From the first to the last. Drivers put them side by side, so one look at this mostly does.
     span: Range<u64>,
 }
 
 impl Areas {
-    fn new(each: [Range<u64>; 3]) -> Self {
+    fn new(areas: &[&Area<'_>]) -> Self {
+        let pieces = areas.iter().flat_map(|area| &area.pieces);
+        let range =
+            |piece: &GuestSlice<'_>| piece.address..piece.address + piece.bytes.len() as u64;
+        let each = Vec::from_iter(pieces.map(range));
         let start = each.iter().map(|area| area.start).min().unwrap_or(0);
         Self { span: start..each.iter().map(|area| area.end).max().unwrap_or(0), each }
     }
@@ -67,51 +75,54 @@ impl Areas {
 pub struct Layout<'a> {
     pub areas: Areas,
     pub notifications: Notifications<&'a AtomicU16>,
-    pub table: VolatileArrayRef<'a, RawDescriptor>,
-    pub avail: VolatileArrayRef<'a, u16>,
-    pub used: VolatileArrayRef<'a, UsedElement>,
+    pub table: Array<'a, RawDescriptor>,
+    pub avail: Array<'a, u16>,
+    pub used: Array<'a, UsedElement>,
 }
 
 impl<'a> Layout<'a> {
-    /// Returns `None` unless each area lies in one region, and the used ring overlaps no other.
-    pub fn new(queue: &impl QueueT, memory: &'a GuestMemoryMmap) -> Option<Self> {
-        let area = |address: u64, len: usize| {
-            memory.get_slice(GuestAddress(address), len).ok().map(|_| address..address + len as u64)
+    /// A used ring that overlaps another area counts as outside memory. The device reads only its own
+    /// words from that ring, so like vhost-net it asks only for the permission to write there.
+    pub fn find(
+        queue: &impl QueueT,
+        memory: &'a GuestMemoryMmap,
+        space: &mut AddressSpace<'a>,
+    ) -> Result<Self, Unreachable> {
+        let [table_len, avail_len, used_len] = area_lens(queue.size());
+        let [table, avail, used] = [
+            ((queue.desc_table(), table_len), Permissions::Read),
+            ((queue.avail_ring(), avail_len), Permissions::Read),
+            ((queue.used_ring(), used_len), Permissions::Write),
+        ]
+        .map(|(range, access)| Area::find(memory, space, range, access));
+        Self::of(queue, &table?, &avail?, &used?).ok_or(Unreachable::OutsideMemory)
+    }
+
+    fn of(
+        queue: &impl QueueT,
+        table: &Area<'a>,
+        avail: &Area<'a>,
+        used: &Area<'a>,
+    ) -> Option<Self> {
+        let words = |area: &Area<'a>, len: usize| {
+            let [flags, index, event] = [0, 2, len - RING_FOOTER].map(|offset| area.word(offset));
+            Some(Words { flags: flags?, index: index?, event: event? })
         };
-        let word = |address| {
-            let (region, offset) = memory.to_region_addr(GuestAddress(address))?;
-            region.get_atomic_ref::<AtomicU16>(usize::try_from(offset.0).ok()?).ok()
-        };
-        let words = |area: &Range<u64>| {
-            Some(Words {
-                flags: word(area.start)?,
-                index: word(area.start + 2)?,
-                event: word(area.end - 2)?,
-            })
-        };
-        let size = queue.size();
-        let table = area(queue.desc_table(), usize::from(size) * size_of::<Descriptor>())?;
-        let avail = area(queue.avail_ring(), ring_len::<u16>(size))?;
-        let used = area(queue.used_ring(), used_ring_len(size))?;
-        if [&table, &avail].iter().any(|area| area.start < used.end && used.start < area.end) {
+        let (size, drivers) = (queue.size(), Areas::new(&[table, avail]));
+        if used.pieces.iter().any(|piece| drivers.overlap(*piece)) {
             return None;
         }
-        let event_idx = queue.event_idx_enabled();
+        let [_, avail_len, used_len] = area_lens(size);
         Some(Self {
-            notifications: Notifications { avail: words(&avail)?, used: words(&used)?, event_idx },
-            table: array(memory, table.start, size)?,
-            avail: array(memory, avail.start + RING_HEADER as u64, size)?,
-            used: array(memory, used.start + RING_HEADER as u64, size)?,
-            areas: Areas::new([table, avail, used]),
+            notifications: Notifications {
+                avail: words(avail, avail_len)?,
+                used: words(used, used_len)?,
+                event_idx: queue.event_idx_enabled(),
+            },
+            table: table.array(0, size)?,
+            avail: avail.array(RING_HEADER, size)?,
+            used: used.array(RING_HEADER, size)?,
+            areas: Areas::new(&[table, avail, used]),
         })
     }
-}
-
-fn array<T: ByteValued>(
-    memory: &GuestMemoryMmap,
-    address: u64,
-    len: u16,
-) -> Option<VolatileArrayRef<'_, T>> {
-    let (region, offset) = memory.to_region_addr(GuestAddress(address))?;
-    region.get_array_ref(usize::try_from(offset.0).ok()?, len.into()).ok()
 }

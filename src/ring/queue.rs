@@ -1,103 +1,75 @@
-//! An RX or TX ring while its worker runs. Its layout is checked once, and the hot path then trusts
-//! the cached words.
+//! A ring while it is served. Its layout is checked once, and the hot path then trusts the cached
+//! words.
 //!
 //! A batch is [`Ring::pop`], then [`Ring::complete`] for each chain, and then [`Ring::publish`].
 //! Small frames have a shorter way, which holds no chain: [`Ring::peek_singles`] and
 //! [`Ring::complete_singles`]. Whatever is unusual or wrong is left to the first.
+//!
+//! Chains come strictly in order, so one whose memory cannot be reached yet *blocks* the ring. It
+//! then looks empty until [`Ring::refresh`] finds that the miss has been resolved.
 
 use std::collections::VecDeque;
-use std::fs::File;
-use std::io::Write;
 use std::sync::atomic::{AtomicU16, Ordering};
+use std::task::Poll;
 
 use vhost_user_backend::VringState;
 use virtio_queue::QueueT;
-use vm_memory::{GuestMemoryMmap, VolatileArrayRef, VolatileSlice};
+use vm_memory::VolatileSlice;
 
-use super::address_space::{AddressSpace, GuestSlice};
-use super::chain::{Access, Chain, ChainError, Single, Walker};
+use super::address_space::{AddressSpace, GuestSlice, Unreachable};
+use super::area::Array;
+use super::chain::{Access, Chain, NoChain, Single, Walker};
+use super::context::{Context, Fault};
 use super::dirty::DirtyLog;
 use super::layout::{Layout, UsedElement, descriptor, used_element, used_ring_len};
 use super::notify::Notifications;
-use crate::logging::LogLimiter;
-use crate::stats::QueueStats;
 
 /// No further chain is taken while this many slices are held, which bounds the memory that a guest
 /// can make us use. The largest frame fits if its buffers have over 8 bytes each.
 const MAX_HELD_SLICES: usize = 8192;
 
-/// Why a ring is put out of service.
-#[derive(Clone, Copy, Debug, thiserror::Error)]
-enum Fault {
-    #[error("its areas overlap, or are not each within one region of shared memory")]
-    Layout,
-    #[error("the available index jumped by more than the ring's size")]
-    IndexJump,
-    #[error("a chain starts at descriptor {0}, beyond the table")]
-    BadHead(u16),
-    #[error(transparent)]
-    Chain(ChainError),
-}
+/// A miss costs a trip to the front end, so those of this many chains are asked for together.
+const LOOK_AHEAD: u16 = 32;
 
-/// What a ring needs besides its own state.
-#[derive(Clone, Copy)]
-pub struct Context<'a> {
-    pub name: &'static str,
-    pub memory: &'a GuestMemoryMmap,
-    pub access: Access,
-    /// The dirty log, and the address under which the used ring appears in it.
-    pub log: Option<(&'a DirtyLog, u64)>,
-    pub error_fd: Option<&'a File>,
-    pub stats: &'a QueueStats,
-    pub warnings: &'a LogLimiter,
-}
-
-impl Context<'_> {
-    #[cold]
-    fn fail(&self, vring: &mut VringState, fault: Fault) {
-        vring.get_queue_mut().set_ready(false);
-        self.warnings.warn(format_args!("{} ring stopped until it is reset: {fault}", self.name));
-        self.stats.faults.add(1);
-        if let Some(mut error_fd) = self.error_fd {
-            // A front end that does not listen has the log line.
-            let _ = error_fd.write(&1_u64.to_ne_bytes());
-        }
-    }
-}
-
-/// A ring while its worker runs. After a fault it yields no further chain.
+/// After a fault it yields no further chain.
 pub struct Ring<'a> {
     vring: &'a mut VringState,
     context: Context<'a>,
     walker: Walker<'a>,
     notifications: Notifications<&'a AtomicU16>,
     size: u16,
-    avail: VolatileArrayRef<'a, u16>,
-    used: VolatileArrayRef<'a, UsedElement>,
+    avail: Array<'a, u16>,
+    used: Array<'a, UsedElement>,
     /// The chains taken and not completed, oldest first, and their memory.
     chains: VecDeque<Chain>,
     slices: VecDeque<GuestSlice<'a>>,
     next_used: u16,
     published: u16,
     kick_requested: bool,
+    blocked: bool,
 }
 
 impl<'a> Ring<'a> {
-    /// Returns `None` for a ring that is out of service.
-    pub fn open(vring: &'a mut VringState, context: Context<'a>) -> Option<Self> {
+    /// It is pending while its own areas cannot be reached, and `None` if it is out of service.
+    pub fn open(vring: &'a mut VringState, context: Context<'a>) -> Poll<Option<Self>> {
+        context.check_misses(vring);
         if !vring.get_queue().ready() {
-            return None;
+            return Poll::Ready(None);
         }
-        let Some(Layout { areas, notifications, table, avail, used }) =
-            Layout::new(vring.get_queue(), context.memory)
-        else {
-            context.fail(vring, Fault::Layout);
-            return None;
-        };
-        let (size, space) = (vring.get_queue().size(), AddressSpace::new(context.memory));
+        let (size, mut space) =
+            (vring.get_queue().size(), AddressSpace::new(context.memory, context.misses));
+        let Layout { areas, notifications, table, avail, used } =
+            match Layout::find(vring.get_queue(), &context.memory.regions, &mut space) {
+                Ok(layout) => layout,
+                Err(Unreachable::Miss) => return Poll::Pending,
+                Err(Unreachable::OutsideMemory) => {
+                    context.fail(vring, Fault::Layout);
+                    return Poll::Ready(None);
+                }
+            };
         // Front ends differ in the base that they send, and the used index is always right.
         let next_used = notifications.used.index.load(Ordering::Acquire);
-        Some(Self {
+        Poll::Ready(Some(Self {
             walker: Walker { space, access: context.access, table, areas },
             vring,
             context,
@@ -110,7 +82,24 @@ impl<'a> Ring<'a> {
             next_used,
             published: next_used,
             kick_requested: true,
-        })
+            blocked: false,
+        }))
+    }
+
+    /// Where memory can miss, each turn starts with this. The translations of the chains that it
+    /// holds may have gone, and those of the one that blocks it may have come.
+    #[cold]
+    pub fn refresh(&mut self) {
+        let count = self.chains.len() + usize::from(std::mem::take(&mut self.blocked));
+        self.chains.clear();
+        self.slices.clear();
+        self.context.check_misses(self.vring);
+        self.pop(count);
+    }
+
+    /// Whether the next chain waits for its memory. A kick will come when that may have changed.
+    pub fn is_blocked(&self) -> bool {
+        self.blocked
     }
 
     pub fn size(&self) -> u16 {
@@ -144,12 +133,16 @@ impl<'a> Ring<'a> {
     /// Pops up to `count` more chains from the available ring, and returns how many.
     pub fn pop(&mut self, count: usize) -> usize {
         let before = self.chains.len();
-        if self.vring.get_queue().ready()
+        if self.is_open()
             && let Err(fault) = self.try_pop(count.min(usize::from(self.size()) - before))
         {
             self.context.fail(self.vring, fault);
         }
         self.chains.len() - before
+    }
+
+    fn is_open(&self) -> bool {
+        self.vring.get_queue().ready() && !self.blocked
     }
 
     fn try_pop(&mut self, count: usize) -> Result<(), Fault> {
@@ -162,8 +155,15 @@ impl<'a> Ring<'a> {
             if self.slices.len() >= MAX_HELD_SLICES {
                 break;
             }
-            let head = self.avail.load(usize::from(next) & self.mask());
-            let chain = self.walker.walk(head, &mut self.slices).ok_or(Fault::BadHead(head))?;
+            let head = self.head(next);
+            let chain = match self.walker.walk(head, &mut self.slices) {
+                Ok(chain) => chain,
+                Err(NoChain::BadHead) => return Err(Fault::BadHead(head)),
+                Err(NoChain::Miss) => {
+                    self.block();
+                    break;
+                }
+            };
             // A bad chain to read is one frame to drop. One to write cannot be completed at all.
             if let (Some(error), Access::Write(_)) = (chain.error, self.walker.access) {
                 return Err(Fault::Chain(error));
@@ -172,6 +172,23 @@ impl<'a> Ring<'a> {
             next = next.wrapping_add(1);
         }
         Ok(())
+    }
+
+    /// Also walks the chains after the next one, only to record their misses.
+    #[cold]
+    fn block(&mut self) {
+        self.blocked = true;
+        let (next, mut unused) = (self.next_avail(), VecDeque::new());
+        let count = self.avail_index().wrapping_sub(next).min(LOOK_AHEAD);
+        for ahead in (1..count).take_while(|_| !self.context.misses.is_full()) {
+            let _ = self.walker.walk(self.head(next.wrapping_add(ahead)), &mut unused);
+            unused.clear();
+        }
+    }
+
+    #[inline]
+    fn head(&self, index: u16) -> u16 {
+        self.avail.get(usize::from(index) & self.mask()).unwrap_or(u16::MAX)
     }
 
     /// Fills `singles` with the next chains, up to `count`, for as long as each is a [`Single`]
@@ -186,14 +203,14 @@ impl<'a> Ring<'a> {
         singles.clear();
         let available = self.avail_index().wrapping_sub(self.next_used);
         let writes_log = self.is_logged() && self.walker.access != Access::Read;
-        let in_service = available <= self.size && self.vring.get_queue().ready();
+        let in_service = available <= self.size && self.is_open();
         if !self.chains.is_empty() || writes_log || !in_service {
             return false;
         }
-        let (avail, mask, next) = (self.avail, self.mask(), usize::from(self.next_used));
+        let (avail, mask, next) = (&self.avail, self.mask(), usize::from(self.next_used));
         for index in next..next + count.min(available.into()) {
-            let Some(single) = self.walker.single(avail.load(index & mask)).filter(&mut suits)
-            else {
+            let single = avail.get(index & mask).and_then(|head| self.walker.single(head));
+            let Some(single) = single.filter(&mut suits) else {
                 return false;
             };
             singles.push(single);
@@ -204,9 +221,9 @@ impl<'a> Ring<'a> {
     /// Completes the first of those, each with its head and the bytes written to it.
     #[inline]
     pub fn complete_singles(&mut self, singles: impl Iterator<Item = (u16, usize)>) {
-        let (used, mask, mut next) = (self.used, self.mask(), self.next_used);
+        let (used, mask, mut next) = (&self.used, self.mask(), self.next_used);
         for (head, written) in singles {
-            used.store(usize::from(next) & mask, used_element(head, written));
+            used.set(usize::from(next) & mask, used_element(head, written));
             next = next.wrapping_add(1);
         }
         self.next_used = next;
@@ -227,6 +244,13 @@ impl<'a> Ring<'a> {
                 _ => break,
             }
         }
+    }
+
+    /// Writes the first byte of one of the slices.
+    pub(super) fn store(&self, slice: usize, byte: u8) {
+        let GuestSlice { address, bytes } = self.slices[slice];
+        bytes.copy_from(&[byte]);
+        self.context.log.iter().for_each(|(log, _)| log.mark(address, 1));
     }
 
     /// Fills `to` from the memory of the chains, starting `offset` bytes into slice `first`.
@@ -255,7 +279,7 @@ impl<'a> Ring<'a> {
         for _ in 0..chain.slices {
             self.slices.pop_front();
         }
-        self.used.store(usize::from(self.next_used) & self.mask(), used_element(chain.head, len));
+        self.used.set(usize::from(self.next_used) & self.mask(), used_element(chain.head, len));
         self.next_used = self.next_used.wrapping_add(1);
         written - len
     }
@@ -306,12 +330,13 @@ impl<'a> Ring<'a> {
 
     /// Whether no device has completed a chain yet. The index alone may have wrapped around.
     pub fn is_unused(&self) -> bool {
-        self.published == 0 && self.used.load(0) == 0
+        self.published == 0 && self.used.get(0) == Some(0)
     }
 
     /// Whether the guest's side of the ring is blank, as it is when we see a private copy of it.
     pub fn looks_untouched(&self) -> bool {
-        self.avail_index() == 0 && descriptor(self.walker.table.load(0)).addr().0 == 0
+        self.avail_index() == 0
+            && self.walker.table.get(0).is_some_and(|raw| descriptor(raw).addr().0 == 0)
     }
 
     /// Asks for a kick once `count` chains follow index `seen`. Returns true if they already do.
@@ -319,7 +344,7 @@ impl<'a> Ring<'a> {
         self.kick_requested = true;
         let there = self.notifications.request_kick(seen, count);
         self.mark_used_ring();
-        there && self.vring.get_queue().ready()
+        there && self.is_open()
     }
 
     pub fn suppress_kicks(&mut self) {
@@ -329,9 +354,16 @@ impl<'a> Ring<'a> {
         }
     }
 
+    #[inline]
     fn mark_used_ring(&self) {
-        if let Some((log, address)) = self.context.log {
-            log.mark(address, used_ring_len(self.size));
+        match self.context.log {
+            None => {}
+            // QEMU gives the device's address then, and yet reads the log by the guest's.
+            Some((log, _)) if self.context.memory.iotlb.is_some() => {
+                let pieces = &self.used.area().pieces;
+                pieces.iter().for_each(|piece| log.mark(piece.address, piece.bytes.len()));
+            }
+            Some((log, address)) => log.mark(address, used_ring_len(self.size)),
         }
     }
 }

@@ -272,6 +272,9 @@ pub struct PairStats {
     pub tx: TxStats,
     #[serde(default)]
     pub busy_poll: PollStats,
+    /// The time for which the worker has slept while a ring waited for a translation or a page.
+    #[serde(default)]
+    pub blocked_ns: Counter,
 }
 
 impl Default for PairStats {
@@ -285,14 +288,15 @@ impl Default for PairStats {
             rx: RxStats { queue: QueueStats::new(&rx), stop_reasons_ns, ..RxStats::default() },
             tx: TxStats { queue: QueueStats::new(&tx), ..TxStats::default() },
             busy_poll: PollStats::default(),
+            blocked_ns: Counter::default(),
         }
     }
 }
 
 impl PairStats {
     fn counters(&self) -> impl Iterator<Item = &Counter> {
-        let Self { rx, tx, busy_poll: PollStats { hits, misses } } = self;
-        rx.counters().into_iter().chain(tx.counters()).chain([hits, misses])
+        let Self { rx, tx, busy_poll: PollStats { hits, misses }, blocked_ns } = self;
+        rx.counters().into_iter().chain(tx.counters()).chain([hits, misses, blocked_ns])
     }
 
     /// Goes on from the counts of `other`.

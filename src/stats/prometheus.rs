@@ -3,7 +3,7 @@
 use std::fmt::{self, Display, Formatter, Write};
 
 use super::counters::{Counter, QueueStats, RxStats};
-use super::report::{DeviceStats, Report};
+use super::report::{DeviceStats, FrontEnd, Report};
 
 /// A metric's name, its help text, and where its value is.
 type Metric<T> = (&'static str, &'static str, fn(&T) -> &Counter);
@@ -80,6 +80,7 @@ impl Metrics {
         self.queues(report)?;
         self.intake(report)?;
         self.send_buffers(report)?;
+        self.memory(report)?;
         self.busy_polls(report)
     }
 
@@ -261,6 +262,25 @@ impl Metrics {
             self.sample("", &[("pair", &pair)], stats.tx.sndbuf_wait_ns.get() as f64 / 1e9)?;
         }
         Ok(())
+    }
+
+    fn memory(&mut self, Report { front_end, control, pairs, .. }: &Report) -> fmt::Result {
+        let FrontEnd { iotlb_mappings, postcopy, .. } = front_end.clone().unwrap_or_default();
+        for (name, help, value) in [
+            ("iotlb_mappings", "Mappings in the IOTLB.", iotlb_mappings.unwrap_or(0) as u64),
+            ("iotlb_misses_total", "Translations asked for.", control.iotlb_misses),
+            ("iotlb_updates_total", "Translations received.", control.iotlb_updates),
+            ("iotlb_invalidations_total", "Invalidations received.", control.iotlb_invalidations),
+            ("postcopy", "Whether a post-copy migration is under way.", postcopy.into()),
+            ("page_faults_total", "Missing pages asked for in post-copy.", control.page_faults),
+        ] {
+            self.metric(name, help);
+            self.sample("", &[], value)?;
+        }
+        self.metric("blocked_seconds_total", "Time spent waiting for translations or pages.");
+        pairs.iter().enumerate().try_for_each(|(pair, stats)| {
+            self.sample("", &[("pair", &pair)], stats.blocked_ns.get() as f64 / 1e9)
+        })
     }
 
     fn busy_polls(&mut self, report: &Report) -> fmt::Result {

@@ -50,6 +50,12 @@ pub struct FrontEnd {
     pub features: Vec<String>,
     /// The pairs whose rings are started and enabled.
     pub active_pairs: Vec<usize>,
+    /// The mappings in the IOTLB, if the card is behind an IOMMU.
+    #[serde(default)]
+    pub iotlb_mappings: Option<usize>,
+    /// A post-copy migration is still bringing the guest's memory.
+    #[serde(default)]
+    pub postcopy: bool,
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -65,6 +71,16 @@ pub struct ControlStats {
     /// Lines for which standard error had no room.
     #[serde(default)]
     pub log_lines_lost: u64,
+    /// The IOTLB messages that were sent to the front end, and the two kinds that came from it.
+    #[serde(default)]
+    pub iotlb_misses: u64,
+    #[serde(default)]
+    pub iotlb_updates: u64,
+    #[serde(default)]
+    pub iotlb_invalidations: u64,
+    /// The missing pages that the backend has asked for in post-copy migrations.
+    #[serde(default)]
+    pub page_faults: u64,
 }
 
 /// The kernel's view of the device. Its "tx" is the guest's "rx".

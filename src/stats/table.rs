@@ -3,7 +3,7 @@
 use std::fmt::{self, Display, Formatter};
 
 use super::counters::{Counter, PairStats, QueueStats, StopReason};
-use super::report::{DeviceStats, QdiscStats, Report};
+use super::report::{ControlStats, DeviceStats, FrontEnd, QdiscStats, Report};
 
 const HEADINGS: [&str; 13] = [
     "queue",
@@ -106,6 +106,7 @@ impl Table<'_> {
             Some(front_end) => {
                 writeln!(out, "front end  connected, active pairs {:?}", front_end.active_pairs)?;
                 writeln!(out, "features   {}", front_end.features.join(" "))?;
+                self.memory(out, front_end)?;
             }
             None => writeln!(out, "front end  none")?,
         }
@@ -131,6 +132,26 @@ impl Table<'_> {
         }
         if tap.thinned_flows > 0 {
             writeln!(out, "floods     {} under early drop in the TAP", tap.thinned_flows)?;
+        }
+        Ok(())
+    }
+
+    fn memory(&self, out: &mut Formatter<'_>, front_end: &FrontEnd) -> fmt::Result {
+        let amount = |counter: fn(&ControlStats) -> u64| {
+            self.amount(self.growth(|report| counter(&report.control)))
+        };
+        if let Some(mappings) = front_end.iotlb_mappings {
+            writeln!(
+                out,
+                "iotlb      {mappings} mappings, misses {}, updates {}, invalidations {}",
+                amount(|control| control.iotlb_misses),
+                amount(|control| control.iotlb_updates),
+                amount(|control| control.iotlb_invalidations),
+            )?;
+        }
+        if front_end.postcopy {
+            let faults = amount(|control| control.page_faults);
+            writeln!(out, "post-copy  under way, page faults {faults}")?;
         }
         Ok(())
     }
@@ -189,6 +210,9 @@ impl Table<'_> {
                 0 => {}
                 growth => writeln!(out, "rx{pair} waited {}: {reason}", self.time(growth))?,
             }
+        }
+        if let time @ 1.. = self.pair_growth(pair, |stats| stats.blocked_ns.get()) {
+            writeln!(out, "pair {pair} waited {}: for translations or pages", self.time(time))?;
         }
         let time = self.pair_growth(pair, |stats| stats.tx.sndbuf_wait_ns.get());
         match self.pair_growth(pair, |stats| stats.tx.sndbuf_waits.get()) {

@@ -7,8 +7,10 @@ mod calls;
 mod inherited;
 mod long_path;
 mod socket;
+mod userfault;
 
 pub use calls::{leave_out_of_core_dumps, redirect, request_number, set_nonblocking, spawn_daemon};
 pub use inherited::Inherited;
 pub use long_path::{bind_any_path, with_short_path};
 pub use socket::{Received, peek, receive, try_receive, unread_bytes};
+pub use userfault::{Userfault, is_present};

@@ -1,6 +1,6 @@
 //! Reads a Unix stream socket, with the descriptors that come with its bytes.
 //!
-//! This is the one user of rustix. nix has FIONREAD only as an unsafe call, and does not show the
+//! It uses rustix, since nix has FIONREAD only as an unsafe call, and does not show the
 //! descriptors of a truncated message, which would then leak.
 
 use std::fs::File;

@@ -150,7 +150,7 @@ pub type Addresses = [u64; 4];
 #[derive(Debug, Serialize, Deserialize)]
 pub struct SavedRing {
     pub size: Option<u16>,
-    /// In the guest's memory.
+    /// As the device sees them.
     pub addresses: Option<Addresses>,
     /// In the front end's, if they could not be translated yet, and then that in the log.
     #[serde(default)]

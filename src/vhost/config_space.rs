@@ -1,14 +1,10 @@
 //! The device's configuration space (virtio 1.2, 5.1.4), for the front ends that ask the backend
 //! for it with GET_CONFIG.
 
-use std::fs::File;
-use std::io::Write;
 use std::ops::Range;
 
-use vhost::vhost_user::message::BackendReq;
 use virtio_bindings::virtio_net::VIRTIO_NET_S_LINK_UP;
 
-use super::message::VERSION;
 use crate::tap::LinkState;
 
 /// Virtio 1.2, 5.1.4: where `mtu` is in `struct virtio_net_config`.
@@ -22,13 +18,11 @@ pub struct ConfigSpace {
     pub mtu: u16,
     /// A front end that has never read it has given the driver an MTU of its own, or none.
     pub mtu_was_read: bool,
-    /// Where the front end takes the backend's requests.
-    pub channel: Option<File>,
 }
 
 impl ConfigSpace {
     pub fn new(mac: [u8; 6], pairs: u16, link: LinkState) -> Self {
-        Self { mac, pairs, link, mtu: link.mtu, mtu_was_read: false, channel: None }
+        Self { mac, pairs, link, mtu: link.mtu, mtu_was_read: false }
     }
 
     /// The MTU that the front end has last read, if it has.
@@ -56,14 +50,5 @@ impl ConfigSpace {
     /// Returns whether the driver has to be told.
     pub fn set_link(&mut self, link: LinkState) -> bool {
         std::mem::replace(&mut self.link, link).up != link.up
-    }
-
-    /// Has the front end tell the driver to read the space again. No answer is asked for.
-    pub fn announce_change(&self) {
-        let request = [BackendReq::CONFIG_CHANGE_MSG.into(), VERSION, 0].map(u32::to_ne_bytes);
-        if let Some(mut channel) = self.channel.as_ref() {
-            // A channel that is full holds the same request already.
-            let _ = channel.write(request.as_flattened());
-        }
     }
 }

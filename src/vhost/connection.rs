@@ -1,34 +1,31 @@
 //! One front end's connection: pause, apply a message, resume.
 //!
-//! The `vhost` crate decodes most messages. It refuses SET_VRING_ENABLE before SET_FEATURES, which
-//! is when QEMU sends it, and the padded SET_MEM_TABLE of User-mode Linux. It lacks SEND_RARP,
-//! NET_SET_MTU and SET_LOG_FD, and would block on the channel for the backend's requests.
+//! The `vhost` crate decodes most messages, for `handler`, and `requests` has the others.
 
-use std::fmt::Arguments;
 use std::fs::File;
 use std::io::{self, Read, Write};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::task::Poll;
 use std::time::{Duration, Instant};
 
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sys::socket::{setsockopt, sockopt};
 use vhost::vhost_user::message::FrontendReq;
-use vhost::vhost_user::{
-    BackendReqHandler, Error as VhostError, VhostUserBackendReqHandlerMut,
-    VhostUserProtocolFeatures,
-};
+use vhost::vhost_user::{BackendReqHandler, Error as VhostError};
+use vhost_user_backend::VringT;
 
-use super::descriptors::{notifier, notify};
+use super::descriptors::notify;
 use super::error::{Fatal, ProtocolError};
 use super::message::{Message, Peeked, Scope, VERSION};
+use super::requests::{self, Failure, Handled, Request};
 use super::rings::Part;
 use super::session::Session;
-use super::{announce, memory};
 use crate::admin::{self, Files};
-use crate::ring::CommandRing;
-use crate::stats::FrontEnd;
+use crate::logging::LogLimiter;
+use crate::ring::{Access, CommandRing, Ring};
+use crate::stats::{ControlStats, FrontEnd, QueueStats};
 use crate::sys;
 use crate::take_over::SavedConnection;
 use crate::tap::LinkState;
@@ -43,8 +40,6 @@ const SETTLING: Duration = Duration::from_millis(40);
 /// A front end changes its rings with a run of messages. After this much silence, it has left them
 /// as it means to. Frames wait meanwhile, and the default `--stall-timeout` lets them for as long.
 const SILENCE: Duration = Duration::from_secs(2);
-/// Virtio 1.2, 5.1.4.1: the least MTU that a device may give.
-const MIN_MTU: u16 = 68;
 
 /// The state of a connection after `serve`.
 #[derive(Debug)]
@@ -67,7 +62,8 @@ pub trait DeviceControl {
     fn apply_session(&mut self, session: &Session) -> Result<(), Fatal>;
     fn announce(&mut self, frame: &[u8]);
     fn check_mtu(&mut self, mtu: u16);
-    fn warn(&self, message: Arguments<'_>);
+    fn warnings(&self) -> &LogLimiter;
+    fn stats(&mut self) -> &mut ControlStats;
 }
 
 pub struct Connection {
@@ -79,6 +75,8 @@ pub struct Connection {
     settling_until: Option<Instant>,
     /// When to look at the rings as the front end has left them, unless it changes them before.
     review_at: Option<Instant>,
+    /// When to look at the rings' misses again.
+    misses_due: Option<Instant>,
     /// The control ring on which the driver has made its settings.
     control_ring: Option<RingId>,
 }
@@ -97,6 +95,7 @@ impl Connection {
             waiting_since: None,
             settling_until: None,
             review_at: None,
+            misses_due: None,
             control_ring: None,
         })
     }
@@ -139,9 +138,9 @@ impl Connection {
         device.apply_session(&self.session())
     }
 
-    /// When `serve` has work even if nothing comes.
+    /// When it has work even if nothing comes.
     pub fn review_at(&self) -> Option<Instant> {
-        self.review_at
+        self.review_at.into_iter().chain(self.misses_due).min()
     }
 
     /// The front end's process.
@@ -163,36 +162,41 @@ impl Connection {
         session.control_ring().filter(|_| self.settling_until.is_none())?.0.kick().cloned()
     }
 
+    /// Does what the rings want of the control thread. It follows each `serve`.
+    pub fn serve_rings(&mut self, device: &mut impl DeviceControl) -> Result<(), Fatal> {
+        self.serve_command(device)?;
+        let is_silent = || sys::unread_bytes(&self.socket).is_ok_and(|bytes| bytes == 0);
+        let due = self.session().serve_misses(device.stats(), is_silent);
+        self.misses_due = due;
+        Ok(())
+    }
+
     /// Carries out the driver's next command, if it has one. The answer follows the effect.
-    pub fn serve_command(&mut self, device: &mut impl DeviceControl) -> Result<(), Fatal> {
+    fn serve_command(&mut self, device: &mut impl DeviceControl) -> Result<(), Fatal> {
         let Some(kick) = self.command_kick() else { return Ok(()) };
         let _ = (&*kick).read(&mut [0; 8]);
         let mut session = self.session.lock().unwrap_or_else(PoisonError::into_inner);
-        let Some((_, config)) = session.control_ring() else { return Ok(()) };
-        let (memory, log) = (session.memory.memory(), config.log.as_ref());
-        let log = log.map(|(log, address)| (&**log, *address));
-        let ring = CommandRing { vring: &config.vring, memory: &memory, log };
+        let look = |id, ring: &mut CommandRing<'_>| (id, ring.is_new(), ring.command());
+        let Some((id, is_new, command)) = with_control_ring(&session, device.warnings(), look)
+        else {
+            return Ok(());
+        };
 
         // A ring that is started again with answers in it has only been suspended.
-        let new_driver = self.control_ring.replace(config.id) != Some(config.id) && ring.is_new();
+        let new_driver = self.control_ring.replace(id) != Some(id) && is_new;
         let before = session.driver_settings.filter(|_| !new_driver).unwrap_or_default();
-        let command = ring.next();
-        let bytes = command.iter().flatten().next().map(|command| &command.bytes);
-        let after =
-            bytes.and_then(|bytes| before.after(bytes, session.accepted(), session.pairs()));
+        let after = command
+            .as_ref()
+            .and_then(|bytes| before.after(bytes, session.accepted(), session.pairs()));
         let settings = after.or(Some(before));
         if std::mem::replace(&mut session.driver_settings, settings) != settings {
             device.pause(Scope::AllPairs)?;
             device.apply_session(&session)?;
         }
-        let answer = |command| ring.answer(&command, after.is_some());
-        match command.and_then(|command| command.map(answer).transpose()) {
+        if command.is_some() {
+            with_control_ring(&session, device.warnings(), |_, ring| ring.answer(after.is_some()));
             // One kick may stand for several commands.
-            Ok(Some(())) => notify(&kick),
-            Ok(None) => {}
-            Err(error) => {
-                device.warn(format_args!("control ring stopped until it is reset: {error}"))
-            }
+            notify(&kick);
         }
         Ok(())
     }
@@ -228,8 +232,11 @@ impl Connection {
                 self.settling_until = removal.then(|| Instant::now() + SETTLING);
                 self.settle(device)
             }
-            Err(VhostError::Disconnected | VhostError::SocketBroken(_)) => Ok(Progress::Closed),
-            Err(error) => {
+            Err(Failure::Backend(fatal)) => Err(fatal),
+            Err(Failure::Connection(VhostError::Disconnected | VhostError::SocketBroken(_))) => {
+                Ok(Progress::Closed)
+            }
+            Err(Failure::Connection(error)) => {
                 Ok(Progress::Broken(format!("{:?}: {}", message.request, describe(error))))
             }
         }
@@ -245,7 +252,9 @@ impl Connection {
         let (rings, common) = session.rings_mut();
         for (ring, parts) in rings.take_incomplete(common) {
             let parts = Vec::from_iter(parts.iter().map(Part::to_string)).join(", ");
-            device.warn(format_args!("ring {ring} is enabled and cannot start; it lacks {parts}"));
+            device
+                .warnings()
+                .warn(format_args!("ring {ring} is enabled and cannot start; it lacks {parts}"));
         }
         if rings.is_partly_suspended() {
             rings.disable_suspended_receivers();
@@ -263,58 +272,15 @@ impl Connection {
         }
     }
 
-    fn apply(
-        &mut self,
-        message: Message,
-        device: &mut impl DeviceControl,
-    ) -> Result<(), VhostError> {
-        let number = || {
-            message.read(&self.socket).map(u64::from_ne_bytes).map_err(VhostError::ReqHandlerError)
-        };
-        let result = match message.request {
-            FrontendReq::SET_VRING_ENABLE => {
-                let body = number()?;
-                let index = u32::try_from(body & 0xffff_ffff).expect("32 bits");
-                match body >> 32 {
-                    value @ (0 | 1) => self.session().set_vring_enable(index, value == 1),
-                    value => Err(ProtocolError::Value(value).into()),
-                }
-            }
-            FrontendReq::SEND_RARP => {
-                let [mac @ .., _, _] = number()?.to_ne_bytes();
-                device.announce(&announce::rarp(mac));
-                Ok(())
-            }
-            FrontendReq::NET_SET_MTU => {
-                let value = number()?;
-                let mtu = u16::try_from(value).ok().filter(|mtu| *mtu >= MIN_MTU);
-                self.session().mtu = mtu;
-                mtu.map(|mtu| device.check_mtu(mtu)).ok_or(ProtocolError::Value(value).into())
-            }
-            FrontendReq::SET_MEM_TABLE => {
-                let (body, files) =
-                    message.take(&self.socket).map_err(VhostError::ReqHandlerError)?;
-                match memory::parse_table(&body, files.len()) {
-                    Some(regions) => self.session().set_mem_table(&regions, files, None).map(drop),
-                    None => Err(ProtocolError::Malformed.into()),
-                }
-            }
-            FrontendReq::SET_BACKEND_REQ_FD => {
-                let (_, files) = message.take(&self.socket).map_err(VhostError::ReqHandlerError)?;
-                let channel = <[File; 1]>::try_from(files).map_err(|_| ProtocolError::Malformed);
-                let channel = channel.and_then(|[file]| notifier(file)).map_err(Into::into);
-                channel.map(|channel| self.session().config.channel = Some(channel))
-            }
-            // It offers a way to say that the log has changed, which no front end relies on.
-            FrontendReq::SET_LOG_FD => {
-                message.read::<0>(&self.socket).map(drop).map_err(VhostError::ReqHandlerError)
-            }
-            _ => return self.decoder.handle_request(),
-        };
-        if self.session().protocol.contains(VhostUserProtocolFeatures::REPLY_ACK) {
-            message.acknowledge(&self.socket, result.is_ok()).map_err(VhostError::SocketBroken)?;
+    fn apply(&mut self, message: Message, device: &mut impl DeviceControl) -> Result<(), Failure> {
+        let socket = &self.socket;
+        if (Request { message, socket, session: &mut self.session(), device }).serve()?
+            == Handled::No
+        {
+            self.decoder.handle_request()?;
+            requests::send_early_replies(message.request, socket, &mut self.session())?;
         }
-        result
+        Ok(())
     }
 
     fn wait(&mut self, complaint: &str) -> Progress {
@@ -342,6 +308,20 @@ impl AsFd for Connection {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.socket.as_fd()
     }
+}
+
+/// Opens the control ring for one `step`, if it runs here and can be reached.
+fn with_control_ring<T>(
+    session: &Session,
+    warnings: &LogLimiter,
+    step: impl FnOnce(RingId, &mut CommandRing<'_>) -> T,
+) -> Option<T> {
+    let (_, config) = session.control_ring()?;
+    let (memory, uncounted, mut state) =
+        (session.device_memory(), QueueStats::default(), config.vring.get_mut());
+    let context = config.context(&memory, Access::Both, &uncounted, warnings);
+    let Poll::Ready(ring) = Ring::open(&mut state, context) else { return None };
+    Some(step(config.id, &mut CommandRing(ring?)))
 }
 
 fn describe(error: VhostError) -> String {

@@ -3,7 +3,6 @@
 //! Invariant: before a queue is detached or loses its carrier, its frames are read and counted,
 //! since the kernel would purge them uncounted.
 
-use std::fmt::Arguments;
 use std::io;
 use std::os::fd::BorrowedFd;
 
@@ -12,6 +11,7 @@ use super::error::Fatal;
 use super::features::Card;
 use super::health::{Change, HealthLog};
 use super::message::Scope;
+use super::postcopy::Pager;
 use super::session::{QueueUse, Session};
 use crate::admin::Files;
 use crate::logging::{LogLimiter, LogWriter};
@@ -34,6 +34,7 @@ pub struct Device {
     tap: Tap,
     card: Card,
     workers: Vec<Worker>,
+    pager: Option<Pager>,
     carrier: bool,
     coalescing: Coalescing,
     gso: Gso,
@@ -57,6 +58,7 @@ impl Device {
         tap: Tap,
         card: Card,
         workers: Vec<Worker>,
+        pager: Option<Pager>,
         coalescing: Coalescing,
         limits: Limits,
     ) -> Self {
@@ -67,6 +69,7 @@ impl Device {
             tap,
             card,
             workers,
+            pager,
             carrier: false,
             coalescing,
             gso: Gso::All,
@@ -109,7 +112,7 @@ impl Device {
     }
 
     pub fn new_session(&self) -> Session {
-        Session::new(&self.card, self.tap.link_state())
+        Session::new(&self.card, self.tap.link_state(), self.pager.clone())
     }
 
     /// What becomes readable when the TAP's link may have changed.
@@ -273,8 +276,12 @@ impl DeviceControl for Device {
         }
     }
 
-    fn warn(&self, message: Arguments<'_>) {
-        self.warnings.warn(message);
+    fn warnings(&self) -> &LogLimiter {
+        &self.warnings
+    }
+
+    fn stats(&mut self) -> &mut ControlStats {
+        &mut self.stats
     }
 
     fn check_mtu(&mut self, mtu: u16) {

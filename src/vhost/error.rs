@@ -39,6 +39,12 @@ pub enum ProtocolError {
     TooManyRegions(usize),
     #[error("{0} is not a valid value")]
     Value(u64),
+    #[error("it comes out of turn in a post-copy migration, or that was not offered")]
+    OutOfTurn,
+    #[error(
+        "userfaultfd failed: {0}; post-copy needs memory on tmpfs or hugetlbfs, such as a memfd"
+    )]
+    Userfault(io::Error),
     #[error("it is not supported")]
     Unsupported,
 }

@@ -2,7 +2,9 @@
 //! what accepting them means.
 
 use vhost::vhost_user::{VhostUserProtocolFeatures as Protocol, VhostUserVirtioFeatures};
-use virtio_bindings::virtio_config::{VIRTIO_F_ANY_LAYOUT, VIRTIO_F_IN_ORDER, VIRTIO_F_VERSION_1};
+use virtio_bindings::virtio_config::{
+    VIRTIO_F_ACCESS_PLATFORM, VIRTIO_F_ANY_LAYOUT, VIRTIO_F_IN_ORDER, VIRTIO_F_VERSION_1,
+};
 use virtio_bindings::virtio_net::*;
 use virtio_bindings::virtio_ring::{VIRTIO_RING_F_EVENT_IDX, VIRTIO_RING_F_INDIRECT_DESC};
 
@@ -15,8 +17,12 @@ pub const PROTOCOL: Protocol = Protocol::MQ
     .union(Protocol::REPLY_ACK)
     .union(Protocol::MTU)
     .union(Protocol::BACKEND_REQ)
+    .union(Protocol::PAGEFAULT)
     .union(Protocol::CONFIG)
     .union(Protocol::CONFIGURE_MEM_SLOTS);
+
+/// "IOMMU support": misses need the first, and invalidations the second.
+pub const IOMMU_NEEDS: Protocol = Protocol::BACKEND_REQ.union(Protocol::REPLY_ACK);
 
 /// Virtio 1.2, 5.1.6.1: a legacy driver without mergeable buffers has no `num_buffers`.
 const LEGACY_HEADER_LEN: usize = 10;
@@ -48,6 +54,7 @@ bitflags::bitflags! {
         const EVENT_IDX = 1 << VIRTIO_RING_F_EVENT_IDX;
         const PROTOCOL_FEATURES = VhostUserVirtioFeatures::PROTOCOL_FEATURES.bits();
         const VERSION_1 = 1 << VIRTIO_F_VERSION_1;
+        const ACCESS_PLATFORM = 1 << VIRTIO_F_ACCESS_PLATFORM;
         const IN_ORDER = 1 << VIRTIO_F_IN_ORDER;
         const GUEST_USO4 = 1 << VIRTIO_NET_F_GUEST_USO4;
         const GUEST_USO6 = 1 << VIRTIO_NET_F_GUEST_USO6;

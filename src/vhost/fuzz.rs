@@ -1,36 +1,57 @@
-//! The fuzz target for a connection's messages.
+//! The fuzz targets for a connection's messages, and for its part of the take-over state.
 
 use std::fs::File;
 use std::io::Read;
 use std::net::Shutdown;
-use std::os::fd::{AsRawFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
+use std::os::unix::fs::FileExt;
 use std::os::unix::net::UnixStream;
+use std::sync::LazyLock;
 
 use arbitrary::Unstructured;
 use nix::sys::eventfd::EventFd;
 use nix::sys::memfd::{MFdFlags, memfd_create};
+use vhost::vhost_user::message::FrontendReq::{self, *};
+use vhost_user_backend::VringT;
 use vmm_sys_util::sock_ctrl_msg::ScmSocket;
 
 use super::connection::DeviceControl;
+use super::features::{Features, PROTOCOL};
 use super::message::Scope;
 use super::session::Session;
-use super::{Card, Connection, Fatal, OffloadSet, Progress};
+use super::{Card, Connection, Fatal, OffloadSet, Pager, Progress};
+use crate::admin::Files;
 use crate::fuzzing::{Number, next};
+use crate::logging::LogLimiter;
 use crate::packet::Offloads;
+use crate::ring::{Access, Ring};
+use crate::stats::{ControlStats, QueueStats};
+use crate::take_over::SavedConnection;
 use crate::tap::LinkState;
 
 const MEMORY: u64 = 1 << 16;
 
 /// Stands in for the TAP and the workers.
-struct NoDevice;
+struct NoDevice {
+    warnings: LogLimiter,
+    stats: ControlStats,
+}
 
 impl DeviceControl for NoDevice {
     fn pause(&mut self, _: Scope) -> Result<(), Fatal> {
         Ok(())
     }
 
+    /// Looks at each ring as a worker would, so that there are misses.
     fn apply_session(&mut self, session: &Session) -> Result<(), Fatal> {
-        (0..session.pairs()).for_each(|pair| drop(session.pair_config(pair)));
+        for config in (0..session.pairs()).map(|pair| session.pair_config(pair)) {
+            for ring in config.rx.iter().chain(&config.tx) {
+                let (stats, mut state) = (QueueStats::default(), ring.vring.get_mut());
+                let context = ring.context(&config.memory, Access::Read, &stats, &self.warnings);
+                let _ =
+                    Ring::open(&mut state, context).map(|ring| ring.map(|mut ring| ring.pop(2)));
+            }
+        }
         Ok(())
     }
 
@@ -40,50 +61,181 @@ impl DeviceControl for NoDevice {
 
     fn check_mtu(&mut self, _: u16) {}
 
-    fn warn(&self, _: std::fmt::Arguments<'_>) {}
+    fn warnings(&self) -> &LogLimiter {
+        &self.warnings
+    }
+
+    fn stats(&mut self) -> &mut ControlStats {
+        &mut self.stats
+    }
 }
 
-/// Sends the messages that `input` describes. No call may block, and the connection must end.
-pub fn messages(input: &[u8]) {
-    let mut input = Unstructured::new(input);
-    let (mut ours, theirs) = UnixStream::pair().unwrap();
-    ours.set_nonblocking(true).unwrap();
-    let card = Card { pairs: 2, offloads: OffloadSet::both(Offloads::all()), mac: None };
-    let session = Session::new(&card, LinkState { up: true, mtu: 1500 });
-    let mut connection = Connection::new(theirs, session).unwrap();
-    let memory = File::from(memfd_create("fuzz", MFdFlags::MFD_CLOEXEC).unwrap());
-    memory.set_len(MEMORY).unwrap();
-    let event = OwnedFd::from(EventFd::new().unwrap());
+fn new_session(pairs: u16) -> Session {
+    static PAGER: LazyLock<Pager> = LazyLock::new(|| Pager::spawn().unwrap());
+    let card = Card { pairs, offloads: OffloadSet::both(Offloads::all()), mac: None };
+    Session::new(&card, LinkState { up: true, mtu: 1500 }, Some(PAGER.clone()))
+}
 
-    let mut sent = 0;
-    while !input.is_empty() {
-        let (code, shape) = (next::<u8>(&mut input) % 48, next::<u8>(&mut input));
-        let mut bytes = vec![0; 12];
-        (0..shape % 8)
-            .for_each(|_| bytes.extend(u64::from(next::<Number>(&mut input)).to_ne_bytes()));
-        let flags = 1 | u32::from(shape & 8);
-        let header = [code.into(), flags, 8 * u32::from(shape % 8)].map(u32::to_ne_bytes);
-        bytes[..12].copy_from_slice(header.as_flattened());
-        if shape & 0x80 != 0 {
-            let len = next::<u8>(&mut input);
-            bytes = input.bytes(input.len().min(usize::from(len % 32))).unwrap().to_vec();
-        }
-        let fd = if shape & 0x40 == 0 { memory.as_raw_fd() } else { event.as_raw_fd() };
-        let Ok(len) = ours.send_with_fds(&[&bytes[..]], &vec![fd; usize::from(shape >> 4 & 3)])
-        else {
-            break;
-        };
-        sent += len;
-        if matches!(
-            connection.serve(&mut NoDevice).unwrap(),
-            Progress::Broken(_) | Progress::Closed
-        ) {
-            return;
-        }
-        connection.serve_command(&mut NoDevice).unwrap();
-        let _ = ours.read(&mut [0; 256]);
+/// The front end's side.
+struct FrontEnd {
+    socket: UnixStream,
+    memory: File,
+    event: EventFd,
+    device: NoDevice,
+    pairs: u16,
+    sent: usize,
+}
+
+impl FrontEnd {
+    /// Also returns the backend's end of the socket.
+    fn new() -> (Self, UnixStream) {
+        let (socket, theirs) = UnixStream::pair().unwrap();
+        socket.set_nonblocking(true).unwrap();
+        let memory = File::from(memfd_create("fuzz", MFdFlags::MFD_CLOEXEC).unwrap());
+        memory.set_len(MEMORY).unwrap();
+        let device =
+            NoDevice { warnings: LogLimiter::new(String::new()), stats: ControlStats::default() };
+        (Self { socket, memory, event: EventFd::new().unwrap(), device, pairs: 2, sent: 0 }, theirs)
     }
-    ours.shutdown(Shutdown::Both).unwrap();
-    let mut outcomes = (0..=sent / 12 + 1).map(|_| connection.serve(&mut NoDevice).unwrap());
-    assert!(outcomes.any(|progress| matches!(progress, Progress::Broken(_) | Progress::Closed)));
+
+    fn file(&self, is_memory: bool) -> BorrowedFd<'_> {
+        if is_memory { self.memory.as_fd() } else { self.event.as_fd() }
+    }
+
+    /// Returns `None` once the connection has ended.
+    fn send(
+        &mut self,
+        connection: &mut Connection,
+        bytes: &[u8],
+        files: (usize, bool),
+    ) -> Option<()> {
+        let files = vec![self.file(files.1).as_raw_fd(); files.0];
+        self.sent += self.socket.send_with_fds(&[bytes], &files).ok()?;
+        let progress = connection.serve(&mut self.device).unwrap();
+        (!matches!(progress, Progress::Broken(_) | Progress::Closed)).then_some(())?;
+        connection.serve_rings(&mut self.device).unwrap();
+        while let Ok(1..) = self.socket.read(&mut [0; 1024]) {}
+        Some(())
+    }
+
+    /// One move: mostly a message, and else a write to the guest's memory or a take-over.
+    fn step(&mut self, connection: &mut Connection, input: &mut Unstructured<'_>) -> Option<()> {
+        let (code, shape) = (next::<u8>(input) % 64, next::<u8>(input));
+        let files = (usize::from(shape >> 4 & 3), shape & 0x40 == 0);
+        match code {
+            48..60 => valid_messages(input).into_iter().try_for_each(|(request, words)| {
+                let has_memory = matches!(request, SET_MEM_TABLE | ADD_MEM_REG | SET_LOG_BASE)
+                    && words.len() > 1;
+                let has_event =
+                    matches!(request, SET_VRING_KICK | SET_VRING_CALL | SET_BACKEND_REQ_FD);
+                let files = ((has_memory || has_event).into(), has_memory);
+                self.send(connection, &message(request.into(), shape, &words), files)
+            }),
+            60 | 61 => {
+                let (at, word) = (next::<u16>(input) % 0x8000, u64::from(next::<Number>(input)));
+                self.memory.write_all_at(&word.to_le_bytes(), at.into()).ok()
+            }
+            62 => {
+                let mut files = Files::default();
+                if let Ok(saved) = connection.save(&mut files) {
+                    *connection = Connection::restore(&saved, &mut files, new_session(self.pairs))
+                        .expect("its own state");
+                }
+                Some(())
+            }
+            63 => {
+                let bytes = input.bytes(input.len().min(usize::from(shape % 32))).unwrap();
+                self.send(connection, bytes, files)
+            }
+            _ => {
+                let words = Vec::from_iter((0..shape % 8).map(|_| next::<Number>(input).into()));
+                self.send(connection, &message(code.into(), shape, &words), files)
+            }
+        }
+    }
+
+    /// No call may block, and the connection must end.
+    fn run(mut self, mut connection: Connection, input: &mut Unstructured<'_>) {
+        while !input.is_empty() {
+            if self.step(&mut connection, input).is_none() {
+                return;
+            }
+        }
+        connection.summary();
+        self.socket.shutdown(Shutdown::Both).unwrap();
+        let mut outcomes =
+            (0..=self.sent / 12 + 1).map(|_| connection.serve(&mut self.device).unwrap());
+        assert!(
+            outcomes.any(|progress| matches!(progress, Progress::Broken(_) | Progress::Closed))
+        );
+    }
+}
+
+fn message(code: u32, shape: u8, words: &[u64]) -> Vec<u8> {
+    let header = [code, 1 | u32::from(shape & 8), size_of_val(words).try_into().unwrap()];
+    let words = words.iter().flat_map(|word| word.to_ne_bytes());
+    header.into_iter().flat_map(u32::to_ne_bytes).chain(words).collect()
+}
+
+/// A run of messages that a real front end might send, which chance would seldom find.
+fn valid_messages(input: &mut Unstructured<'_>) -> Vec<(FrontendReq, Vec<u64>)> {
+    let (choice, ring) = (next::<u8>(input), u64::from(next::<u8>(input) % 5));
+    let mut number = || u64::from(next::<Number>(input));
+    let (table, half) = (ring << 12, MEMORY / 2 * (ring % 2));
+    match choice % 10 {
+        0 => vec![
+            (GET_FEATURES, vec![]),
+            (SET_PROTOCOL_FEATURES, vec![PROTOCOL.bits()]),
+            (SET_BACKEND_REQ_FD, vec![]),
+        ],
+        1 => vec![(
+            SET_FEATURES,
+            vec![(Features::all() - Features::MAC - Features::LOG_ALL).bits() ^ number()],
+        )],
+        2 => vec![(SET_MEM_TABLE, vec![1, 0, MEMORY, 0, 0])],
+        3 => vec![(ADD_MEM_REG, vec![0, half, MEMORY / 2, half, half])],
+        4 => vec![(REM_MEM_REG, vec![0, half, MEMORY / 2, half, half])],
+        5 => vec![
+            (SET_VRING_NUM, vec![ring | 8 << 32]),
+            (SET_VRING_ADDR, vec![ring, table, table + 0x200, table + 0x100, 0]),
+            (SET_VRING_CALL, vec![ring]),
+            (SET_VRING_KICK, vec![ring]),
+            (SET_VRING_ENABLE, vec![ring | 1 << 32]),
+        ],
+        6 => vec![(IOTLB_MSG, vec![number(), number(), number(), 0x200 | number() & 0x103])],
+        7 => vec![(POSTCOPY_ADVISE, vec![]), (POSTCOPY_ADVISE, vec![]), (POSTCOPY_LISTEN, vec![])],
+        8 => vec![(SET_LOG_BASE, vec![MEMORY, 0])],
+        _ => vec![(GET_CONFIG, vec![number() & 0xff | 4 << 32, 0])],
+    }
+}
+
+/// Sends the messages that `input` describes.
+pub fn messages(input: &[u8]) {
+    let (front_end, socket) = FrontEnd::new();
+    let connection = Connection::new(socket, new_session(front_end.pairs)).unwrap();
+    front_end.run(connection, &mut Unstructured::new(input));
+}
+
+/// Restores a connection with descriptors of the kinds that `saved` names, and goes on with it.
+pub fn resume(saved: &SavedConnection, input: &mut Unstructured<'_>) {
+    let ((mut front_end, socket), mut files) = (FrontEnd::new(), Files::default());
+    let session = &saved.session;
+    let mappings = session.regions.iter().map(|region| &region.mapping).chain(&session.log);
+    let memory = Vec::from_iter(mappings.map(|mapping| mapping.file));
+    front_end.memory.set_len(1 << 40).unwrap();
+    for _ in 0..32 {
+        let next = files.next_ref();
+        let file = if next == saved.socket {
+            socket.as_fd()
+        } else {
+            front_end.file(memory.contains(&next))
+        };
+        files.put(file).unwrap();
+    }
+    let pairs = (session.rings.len() / 2).clamp(1, 32).try_into().unwrap();
+    if let Ok(connection) = Connection::restore(saved, &mut files, new_session(pairs)) {
+        connection.resume(&mut front_end.device).unwrap();
+        front_end.pairs = pairs;
+        front_end.run(connection, input);
+    }
 }

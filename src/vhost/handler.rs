@@ -1,5 +1,5 @@
 //! The messages that the `vhost` crate decodes ("Front-end message types"), applied to the session.
-//! `connection` handles the others.
+//! `requests` has the others.
 
 use std::fs::File;
 
@@ -14,7 +14,7 @@ use vhost::vhost_user::{
 };
 
 use super::error::ProtocolError;
-use super::features::{Features, PROTOCOL};
+use super::features::Features;
 use super::memory::{self, MAX_REGIONS, MemoryTable};
 use super::rings::{Common, Rings, Vring};
 use super::session::Session;
@@ -42,6 +42,11 @@ impl Session {
         self.change_rings(|rings, common| rings.change(index.into(), common, change))
     }
 
+    fn memory_changed(&mut self) -> Result<()> {
+        self.postcopy.memory_changed(&self.memory.memory())?;
+        self.change_rings(Rings::memory_changed)
+    }
+
     fn change_rings<T>(
         &mut self,
         change: impl FnOnce(&mut Rings, Common<'_>) -> Checked<T>,
@@ -62,21 +67,21 @@ impl VhostUserBackendReqHandlerMut for Session {
     }
 
     fn get_features(&mut self) -> Result<u64> {
-        Ok(self.offered.bits())
+        Ok(self.offered_features().bits())
     }
 
     fn set_features(&mut self, bits: u64) -> Result<()> {
-        require_offered(bits, self.offered.bits())?;
+        require_offered(bits, self.offered_features().bits())?;
         self.features = Some(Features::from_bits_truncate(bits));
         self.change_rings(Rings::features_changed)
     }
 
     fn get_protocol_features(&mut self) -> Result<VhostUserProtocolFeatures> {
-        Ok(PROTOCOL)
+        Ok(self.offered_protocol())
     }
 
     fn set_protocol_features(&mut self, bits: u64) -> Result<()> {
-        require_offered(bits, PROTOCOL.bits())?;
+        require_offered(bits, self.offered_protocol().bits())?;
         self.protocol = VhostUserProtocolFeatures::from_bits_truncate(bits);
         Ok(())
     }
@@ -96,7 +101,7 @@ impl VhostUserBackendReqHandlerMut for Session {
         let mut table = MemoryTable::default();
         regions.iter().zip(files).try_for_each(|(region, file)| table.add(region, file))?;
         self.memory = table;
-        self.change_rings(Rings::memory_changed)?;
+        self.memory_changed()?;
         Ok(None)
     }
 
@@ -111,13 +116,13 @@ impl VhostUserBackendReqHandlerMut for Session {
         _postcopy: Option<bool>,
     ) -> Result<Option<RegionBase>> {
         self.memory.add(region, file)?;
-        self.change_rings(Rings::memory_changed)?;
+        self.memory_changed()?;
         Ok(None)
     }
 
     fn remove_mem_region(&mut self, region: &VhostUserSingleMemoryRegion) -> Result<()> {
         self.memory.remove(region);
-        Ok(())
+        Ok(self.postcopy.memory_changed(&self.memory.memory())?)
     }
 
     fn set_log_base(&mut self, log: &VhostUserLog, file: File) -> Result<()> {
@@ -151,9 +156,11 @@ impl VhostUserBackendReqHandlerMut for Session {
 
     fn get_vring_base(&mut self, index: u32) -> Result<VhostUserVringState> {
         let base = self.change_ring(index, |ring| Ok(ring.stop()))?;
-        // QEMU frees its log when the device stops, and sends a new one at the next start.
+        // QEMU frees its log when the device stops, and sends a new one at the next start. Until
+        // then it also sends no invalidations.
         if self.rings.iter().all(|ring| ring.kick().is_none()) {
             self.log = None;
+            self.iotlb.invalidate(0..u64::MAX);
         }
         Ok(VhostUserVringState::new(index, base.into()))
     }

@@ -3,13 +3,14 @@
 //! Invariant: a region is mapped only if it lies within its file, and overlaps no other.
 
 use std::fs::File;
+use std::ops::Range;
 use std::sync::Arc;
 
 use nix::sys::statfs::{HUGETLBFS_MAGIC, fstatfs};
 use vhost::vhost_user::message::{VhostUserMemory, VhostUserMemoryRegion, VhostUserMsgValidator};
 use vm_memory::{
-    ByteValued, FileOffset, GuestAddress, GuestMemoryBackend, GuestMemoryMmap, GuestRegionMmap,
-    MmapRegion,
+    ByteValued, FileOffset, GuestAddress, GuestMemoryBackend, GuestMemoryMmap, GuestMemoryRegion,
+    GuestRegionMmap, MmapRegion,
 };
 
 use super::error::ProtocolError;
@@ -86,14 +87,37 @@ impl MemoryTable {
         }
     }
 
+    pub fn contains(&self, region: &VhostUserMemoryRegion) -> bool {
+        self.placements.contains(&region.into())
+    }
+
+    /// `region` with the backend's address for it, as a reply in a post-copy migration has it.
+    pub fn as_mapped(&self, region: &VhostUserMemoryRegion) -> VhostUserMemoryRegion {
+        let ours = self.memory.get_host_address(GuestAddress(region.guest_phys_addr));
+        VhostUserMemoryRegion { user_addr: ours.map_or(0, |ours| ours.addr() as u64), ..*region }
+    }
+
+    /// The same for all, in the order of the guest's addresses.
+    pub fn all_as_mapped(&self) -> impl ExactSizeIterator<Item = VhostUserMemoryRegion> {
+        let describe = |region: &GuestRegionMmap| {
+            let offset = region.file_offset().map_or(0, FileOffset::start);
+            let region = VhostUserMemoryRegion::new(region.start_addr().0, region.len(), 0, offset);
+            self.as_mapped(&region)
+        };
+        Vec::from_iter(self.memory.iter().map(describe)).into_iter()
+    }
+
+    /// The parts of a range of the front end's that are shared, each with the guest's address for it.
+    pub fn shared_parts(&self, range: Range<u64>) -> impl Iterator<Item = (Range<u64>, u64)> {
+        self.placements.iter().filter_map(move |Placement { guest, front_end, size }| {
+            let part = range.start.max(*front_end)..range.end.min(front_end.saturating_add(*size));
+            (!part.is_empty()).then(|| (part.clone(), guest + (part.start - front_end)))
+        })
+    }
+
     /// The guest's address for one of the front end's.
     pub fn translate(&self, address: u64) -> Option<u64> {
-        let within = |region: &Placement| {
-            let offset =
-                address.checked_sub(region.front_end).filter(|offset| *offset < region.size)?;
-            Some(region.guest + offset)
-        };
-        self.placements.iter().find_map(within)
+        self.shared_parts(address..address.saturating_add(1)).next().map(|(_, guest)| guest)
     }
 }
 

@@ -4,15 +4,18 @@
 //! keeps a silent front end from holding up the control thread, and tells which workers to pause.
 
 use std::fs::File;
-use std::io::{self, ErrorKind, Read, Write};
+use std::io::{self, ErrorKind, IoSlice, Read};
+use std::os::fd::{AsRawFd, BorrowedFd};
 use std::os::unix::net::UnixStream;
 
+use nix::sys::socket::{ControlMessage, MsgFlags, sendmsg};
 use vhost::vhost_user::message::{FrontendReq, MAX_MSG_SIZE, VhostUserHeaderFlag};
 
 use super::rings::FIRST_PAIR;
 use crate::sys::{self, Received};
 
 const HEADER: usize = 12;
+const CONFIRMATION: usize = size_of::<u64>();
 pub const VERSION: u32 = 1;
 const DESCRIPTORS_CUT: &str =
     "a message has more than 32 descriptors, or the limit on open files (ulimit -n) is too low";
@@ -59,13 +62,15 @@ impl Affects {
             | SET_BACKEND_REQ_FD
             | GET_CONFIG
             | SET_CONFIG
+            | IOTLB_MSG
+            | POSTCOPY_ADVISE
             | SEND_RARP => Self::Nothing,
             SET_VRING_NUM | SET_VRING_ADDR | SET_VRING_BASE | GET_VRING_BASE | SET_VRING_ENABLE => {
                 Self::Ring { index_mask: u32::MAX }
             }
             SET_VRING_KICK | SET_VRING_CALL | SET_VRING_ERR => Self::Ring { index_mask: 0xff },
             SET_FEATURES | RESET_OWNER | SET_MEM_TABLE | ADD_MEM_REG | REM_MEM_REG
-            | SET_LOG_BASE | NET_SET_MTU => Self::Everything,
+            | SET_LOG_BASE | NET_SET_MTU | POSTCOPY_LISTEN | POSTCOPY_END => Self::Everything,
             _ => return None,
         })
     }
@@ -101,9 +106,12 @@ impl Message {
             }
         }
         let [code, flags, size] = header.map(u32::from_ne_bytes);
-        let request =
-            FrontendReq::try_from(code).map_err(|_| invalid(format!("unknown request {code}")))?;
         let size = size as usize;
+        let request = match FrontendReq::try_from(code) {
+            // QEMU confirms under no request at all that its regions have not changed.
+            _ if (code, size) == (0, CONFIRMATION) => FrontendReq::SET_MEM_TABLE,
+            request => request.map_err(|_| invalid(format!("unknown request {code}")))?,
+        };
         if flags & !VhostUserHeaderFlag::NEED_REPLY.bits() != VERSION {
             return Err(invalid(format!(
                 "{request:?} has the flags {flags:#x}, not those of a version 1 request"
@@ -138,6 +146,13 @@ impl Message {
         }
     }
 
+    /// In a post-copy migration, whether it says that the front end has noted the backend's mappings.
+    pub fn is_confirmation(&self) -> bool {
+        use FrontendReq::{ADD_MEM_REG, REM_MEM_REG, SET_MEM_TABLE};
+        self.size == CONFIRMATION
+            && matches!(self.request, SET_MEM_TABLE | ADD_MEM_REG | REM_MEM_REG)
+    }
+
     /// Reads the message, and returns its body and its descriptors.
     pub fn take(&self, mut socket: &UnixStream) -> io::Result<(Vec<u8>, Vec<File>)> {
         let mut bytes = vec![0; HEADER + self.size];
@@ -153,17 +168,26 @@ impl Message {
     }
 
     /// Answers the message, if it asks for that.
-    pub fn acknowledge(&self, mut socket: &UnixStream, success: bool) -> io::Result<()> {
+    pub fn acknowledge(&self, socket: &UnixStream, success: bool) -> io::Result<()> {
         if self.flags & VhostUserHeaderFlag::NEED_REPLY.bits() == 0 {
             return Ok(());
         }
-        let reply = [
-            self.request.into(),
-            VERSION | VhostUserHeaderFlag::REPLY.bits(),
-            8,
-            (!success).into(),
-            0,
-        ];
-        socket.write_all(reply.map(u32::to_ne_bytes).as_flattened())
+        reply(socket, self.request, &u64::from(!success).to_ne_bytes(), None)
     }
+}
+
+/// Fails rather than waits for a front end that does not read. So short a message is never cut.
+pub fn reply(
+    socket: &UnixStream,
+    request: FrontendReq,
+    body: &[u8],
+    file: Option<BorrowedFd<'_>>,
+) -> io::Result<()> {
+    let flags = VERSION | VhostUserHeaderFlag::REPLY.bits();
+    let header = [request.into(), flags, body.len().try_into().map_err(io::Error::other)?];
+    let (header, file) = (header.map(u32::to_ne_bytes), file.map(|file| [file.as_raw_fd()]));
+    let parts = [header.as_flattened(), body].map(IoSlice::new);
+    let rights = file.as_ref().map(|file| ControlMessage::ScmRights(file));
+    let flags = MsgFlags::MSG_DONTWAIT | MsgFlags::MSG_NOSIGNAL;
+    Ok(sendmsg::<()>(socket.as_raw_fd(), &parts, rights.as_slice(), flags, None).map(drop)?)
 }

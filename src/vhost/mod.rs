@@ -8,6 +8,7 @@
 //! costs its connection, and nothing else.
 
 mod announce;
+mod channel;
 mod commands;
 mod config_space;
 mod connection;
@@ -19,9 +20,13 @@ mod features;
 pub mod fuzz;
 mod handler;
 mod health;
+mod iommu;
 mod memory;
 mod message;
+mod misses;
 mod persist;
+mod postcopy;
+mod requests;
 mod rings;
 mod session;
 
@@ -30,3 +35,4 @@ pub use device::Device;
 pub use error::Fatal;
 pub use features::{Card, OffloadSet};
 pub use message::Scope;
+pub use postcopy::Pager;

@@ -26,8 +26,15 @@ fn unknown() -> io::Error {
 }
 
 impl Session {
-    /// All workers must be paused.
+    /// All workers must be paused. The IOTLB is not saved, since a successor can ask again.
     pub fn save(&self, files: &mut Files) -> io::Result<SavedSession> {
+        // A ring that has run without post-copy shows that the migration has ended without.
+        if self.postcopy.is_listening() || (self.postcopy.is_advised() && !self.rings.have_run()) {
+            return Err(io::Error::other(
+                "a guest is migrating here with post-copy, and its page faults cannot pass to \
+                 another process; try again when the migration has ended",
+            ));
+        }
         let regions = self.memory.regions().map(|(Placement { guest, front_end, .. }, region)| {
             Ok(Region { guest, front_end, mapping: save_mapping(region, files)? })
         });
@@ -41,7 +48,7 @@ impl Session {
             config_mac: self.config.mac,
             config_mtu: self.config.mtu,
             config_mtu_was_read: Some(self.config.mtu_was_read),
-            channel: files.put_any(self.config.channel.as_ref())?,
+            channel: files.put_any(self.channel.0.as_ref())?,
             rings: self.rings.iter().map(|ring| ring.save(files)).collect::<io::Result<_>>()?,
             driver_settings: self.driver_settings.map(|DriverSettings { pairs, suspended }| {
                 SavedDriverSettings { pairs, suspended: suspended.bits() }
@@ -72,7 +79,7 @@ impl Session {
         let passes_config = saved.driver_settings.is_some()
             && self.protocol.contains(VhostUserProtocolFeatures::CONFIG);
         self.config.mtu_was_read = saved.config_mtu_was_read.unwrap_or(passes_config);
-        self.config.channel = files.take_any(saved.channel)?;
+        self.channel.0 = files.take_any(saved.channel)?;
         if let Some(SavedDriverSettings { pairs, suspended }) = saved.driver_settings {
             self.driver_settings = Some(DriverSettings { pairs, suspended: features(suspended)? });
         }

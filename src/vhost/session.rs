@@ -4,14 +4,17 @@
 use std::sync::Arc;
 
 use vhost::vhost_user::VhostUserProtocolFeatures;
+use vhost::vhost_user::message::BackendReq;
 
+use super::channel::Channel;
 use super::commands::DriverSettings;
 use super::config_space::ConfigSpace;
-use super::features::{Card, Features};
+use super::features::{Card, Features, IOMMU_NEEDS, PROTOCOL};
 use super::memory::MemoryTable;
+use super::postcopy::{Pager, Postcopy};
 use super::rings::{Common, Rings, State, Vring};
 use crate::packet::Offloads;
-use crate::ring::DirtyLog;
+use crate::ring::{DeviceMemory, DirtyLog, Iotlb};
 use crate::stats::FrontEnd;
 use crate::tap::LinkState;
 use crate::worker::{Format, PairConfig, RingConfig};
@@ -31,6 +34,9 @@ pub struct Session {
     pub features: Option<Features>,
     pub protocol: VhostUserProtocolFeatures,
     pub memory: MemoryTable,
+    pub iotlb: Arc<Iotlb>,
+    pub postcopy: Postcopy,
+    pub channel: Channel,
     pub log: Option<Arc<DirtyLog>>,
     /// What NET_SET_MTU has said.
     pub mtu: Option<u16>,
@@ -41,12 +47,15 @@ pub struct Session {
 }
 
 impl Session {
-    pub fn new(card: &Card, link: LinkState) -> Self {
+    pub fn new(card: &Card, link: LinkState, pager: Option<Pager>) -> Self {
         Self {
             offered: card.features(),
             features: None,
             protocol: VhostUserProtocolFeatures::empty(),
             memory: MemoryTable::default(),
+            iotlb: Arc::default(),
+            postcopy: Postcopy::new(pager),
+            channel: Channel::default(),
             log: None,
             mtu: None,
             config: ConfigSpace::new(card.mac.unwrap_or_default(), card.pairs, link),
@@ -57,6 +66,26 @@ impl Session {
 
     pub fn pairs(&self) -> usize {
         self.rings.pairs()
+    }
+
+    /// An IOMMU is offered only to a front end that has negotiated what it needs. Those that have
+    /// none ask before that, and some would let their guest accept the feature all the same.
+    pub fn offered_features(&self) -> Features {
+        let has_means = self.protocol.contains(IOMMU_NEEDS);
+        if has_means { self.offered } else { self.offered - Features::ACCESS_PLATFORM }
+    }
+
+    pub fn offered_protocol(&self) -> VhostUserProtocolFeatures {
+        let has_pager = self.postcopy.is_offered();
+        if has_pager { PROTOCOL } else { PROTOCOL - VhostUserProtocolFeatures::PAGEFAULT }
+    }
+
+    pub fn device_memory(&self) -> DeviceMemory {
+        DeviceMemory {
+            regions: self.memory.memory(),
+            iotlb: self.accepted().contains(Features::ACCESS_PLATFORM).then(|| self.iotlb.clone()),
+            postcopy: self.postcopy.is_listening(),
+        }
     }
 
     pub fn accepted(&self) -> Features {
@@ -136,7 +165,7 @@ impl Session {
         let (rx, tx) = (&self.rings[2 * pair], &self.rings[2 * pair + 1]);
         let queue = self.queue_use(pair);
         PairConfig {
-            memory: self.memory.memory(),
+            memory: self.device_memory(),
             format: self.format(),
             rx: rx.config(self.common()).filter(|_| queue == QueueUse::Attach),
             tx: tx.config(self.common()),
@@ -148,7 +177,8 @@ impl Session {
 
     pub fn update_link(&mut self, link: LinkState) {
         if self.config.set_link(link) && self.protocol.contains(VhostUserProtocolFeatures::CONFIG) {
-            self.config.announce_change();
+            // A channel that is full has woken the front end already.
+            self.channel.send(BackendReq::CONFIG_CHANGE_MSG, &[]);
         }
     }
 
@@ -158,6 +188,8 @@ impl Session {
         FrontEnd {
             features: self.accepted().iter_names().map(|(name, _)| name.into()).collect(),
             active_pairs: (0..self.pairs()).filter(active).collect(),
+            iotlb_mappings: self.device_memory().iotlb.map(|iotlb| iotlb.len()),
+            postcopy: self.postcopy.is_listening(),
         }
     }
 }

@@ -7,6 +7,7 @@ use std::fs::File;
 use std::io;
 use std::os::fd::{AsRawFd, RawFd};
 use std::sync::Arc;
+use std::task::Poll;
 use std::time::{Duration, Instant};
 
 use nix::errno::Errno;
@@ -15,14 +16,14 @@ use vhost_user_backend::{VringState, VringT};
 use super::busy_poll::Spinner;
 use super::pair_config::{PairConfig, RingConfig};
 use super::poller::{Poller, Ready};
-use super::rx::{Guest, Rx};
+use super::rx::{Guest, Rx, Sleep};
 use super::settings::Settings;
 use super::shared::Shared;
 use super::turn::Turn;
 use super::tx::Tx;
 use crate::logging::LogLimiter;
 use crate::offload::{Merger, Span};
-use crate::ring::{Access, Context, Ring};
+use crate::ring::{Access, Ring};
 use crate::stats::{DropReason, QueueStats};
 use crate::take_over::WorkerSnapshot;
 use crate::tap::SendBuffer;
@@ -95,19 +96,64 @@ impl<'s> EventLoop<'s> {
 
         self.resumed_at = Instant::now();
         let stats = &self.shared.stats;
-        let room_for_header = Access::Write(config.format.header_len);
-        let rx_ring = self.open(
-            config,
-            config.rx.as_ref().zip(rx_state.as_deref_mut()),
-            room_for_header,
-            &stats.rx.queue,
-        );
-        let tx_ring = self.open(
-            config,
-            config.tx.as_ref().zip(tx_state.as_deref_mut()),
-            Access::Read,
-            &stats.tx.queue,
-        );
+        loop {
+            let room_for_header = Access::Write(config.format.header_len);
+            let rx = self.open(
+                config,
+                &config.rx,
+                rx_state.as_deref_mut(),
+                room_for_header,
+                &stats.rx.queue,
+            );
+            let tx = self.open(
+                config,
+                &config.tx,
+                tx_state.as_deref_mut(),
+                Access::Read,
+                &stats.tx.queue,
+            );
+            if let (Poll::Ready(rx), Poll::Ready(tx)) = (rx, tx) {
+                self.serve_rings(config, rx, tx)?;
+                break;
+            } else if self.await_rings(config)?.contains(Ready::PAUSE) {
+                break;
+            }
+        }
+        kicks.into_iter().flatten().try_for_each(|(fd, _)| self.poller.remove(fd))
+    }
+
+    fn open<'a>(
+        &self,
+        config: &'a PairConfig,
+        ring: &'a Option<RingConfig>,
+        state: Option<&'a mut VringState>,
+        access: Access,
+        stats: &'a QueueStats,
+    ) -> Poll<Option<Ring<'a>>>
+    where
+        's: 'a,
+    {
+        let Some((ring, state)) = ring.as_ref().zip(state) else { return Poll::Ready(None) };
+        Ring::open(state, ring.context(&config.memory, access, stats, self.warnings))
+    }
+
+    /// Sleeps while the memory of a ring itself cannot be reached.
+    fn await_rings(&mut self, config: &PairConfig) -> io::Result<Ready> {
+        self.poller.watch_tap(false, false)?;
+        let ready = self.wait(config, true, true)?;
+        self.rx.skip_blocked_time();
+        self.handle_events(ready, None, None).map(|()| ready)
+    }
+
+    fn serve_rings<'a>(
+        &mut self,
+        config: &'a PairConfig,
+        rx_ring: Option<Ring<'a>>,
+        tx_ring: Option<Ring<'a>>,
+    ) -> io::Result<()>
+    where
+        's: 'a,
+    {
         let rx_ring = config.rx.as_ref().map(|ring| ring.id).zip(rx_ring);
         let (mut guest, batch) = (self.rx.attach(config, rx_ring), self.settings.rules.batch);
         self.tap.send_buffer = config.send_buffer;
@@ -116,55 +162,31 @@ impl<'s> EventLoop<'s> {
             SendBuffer::Bytes(_) => Span::Neighbours,
         };
         let merger = Merger::new(self.settings.coalescing, span, config.format.header_len);
-        self.serve(
-            guest.as_mut(),
-            tx_ring.map(|ring| {
-                Tx::new(self.pair, ring, config, batch, merger, &stats.tx, self.warnings)
-            }),
-        )?;
+        let (stats, warnings) = (&self.shared.stats.tx, self.warnings);
+        let tx =
+            tx_ring.map(|ring| Tx::new(self.pair, ring, config, batch, merger, stats, warnings));
+        self.serve(config, guest.as_mut(), tx)?;
         self.rx.detach(guest);
-        kicks.into_iter().flatten().try_for_each(|(fd, _)| self.poller.remove(fd))
+        Ok(())
     }
 
-    fn open<'a>(
-        &self,
-        config: &'a PairConfig,
-        ring: Option<(&'a RingConfig, &'a mut VringState)>,
-        access: Access,
-        stats: &'a QueueStats,
-    ) -> Option<Ring<'a>>
-    where
-        's: 'a,
-    {
-        let (ring, state) = ring?;
-        let context = Context {
-            name: if access == Access::Read { "TX" } else { "RX" },
-            memory: &config.memory,
-            access,
-            log: ring.log.as_ref().map(|(log, address)| (&**log, *address)),
-            error_fd: ring.error_fd.as_deref(),
-            stats,
-            warnings: self.warnings,
-        };
-        Ring::open(state, context)
-    }
-
-    fn serve(
+    fn serve<'a>(
         &mut self,
-        mut guest: Option<&mut Guest<'_>>,
-        mut tx: Option<Tx<'_>>,
+        config: &PairConfig,
+        mut guest: Option<&mut Guest<'a>>,
+        mut tx: Option<Tx<'a>>,
     ) -> io::Result<()> {
         let stats = &self.shared.stats.busy_poll;
         let mut spinner = Spinner::new(self.settings.busy_poll, stats, Instant::now());
         loop {
-            let sent = tx.as_mut().map_or(Ok(Turn::Idle), |tx| tx.poll(&mut self.tap))?;
-            let turn = self.rx.poll(&mut self.tap, guest.as_deref_mut())?.max(sent);
+            let turn = self.take_turns(config, guest.as_deref_mut(), tx.as_mut())?;
             self.report();
             if turn != Turn::Idle {
                 self.poller.tap_was_used();
             }
 
-            let wait = self.rx.sleep();
+            let rx_blocked = guest.as_ref().is_some_and(|guest| guest.ring().is_blocked());
+            let wait = if rx_blocked { Sleep::default() } else { self.rx.sleep() };
             let sleep = !spinner.spins_after(turn)
                 && turn != Turn::Yielded
                 && !tx.as_mut().is_some_and(Tx::request_kick)
@@ -178,15 +200,50 @@ impl<'s> EventLoop<'s> {
                 self.poller.watch_tap(wait.tap, awaits_room)?;
             }
 
-            let ready = self.poller.wait(sleep)?;
+            let blocked = rx_blocked || tx.as_ref().is_some_and(|tx| tx.ring().is_blocked());
+            let ready = self.wait(config, sleep, blocked)?;
             if sleep {
                 spinner.woke();
+            }
+            if rx_blocked {
+                self.rx.skip_blocked_time();
             }
             self.handle_events(ready, guest.as_deref_mut(), tx.as_mut())?;
             if ready.contains(Ready::PAUSE) {
                 return Ok(());
             }
         }
+    }
+
+    /// Only here are the guest's buffers used. RX has no turn while its ring is blocked.
+    fn take_turns<'a>(
+        &mut self,
+        config: &PairConfig,
+        mut guest: Option<&mut Guest<'a>>,
+        mut tx: Option<&mut Tx<'a>>,
+    ) -> io::Result<Turn> {
+        let _translations = config.memory.lock_for_use();
+        if config.memory.can_miss() {
+            let rx_ring = guest.as_deref_mut().map(Guest::ring_mut);
+            rx_ring.into_iter().chain(tx.as_deref_mut().map(Tx::ring_mut)).for_each(Ring::refresh);
+        }
+        let sent = tx.map_or(Ok(Turn::Idle), |tx| tx.poll(&mut self.tap))?;
+        if guest.as_ref().is_some_and(|guest| guest.ring().is_blocked()) {
+            return Ok(sent);
+        }
+        Ok(self.rx.poll(&mut self.tap, guest)?.max(sent))
+    }
+
+    /// Collects the events, and with `sleep` waits for one.
+    fn wait(&mut self, config: &PairConfig, sleep: bool, blocked: bool) -> io::Result<Ready> {
+        let mut rings = config.rx.iter().chain(&config.tx);
+        if config.memory.can_miss() && rings.any(|ring| ring.misses.has_new()) {
+            self.shared.report_misses();
+        }
+        let start = blocked.then(Instant::now);
+        let ready = self.poller.wait(sleep)?;
+        start.iter().for_each(|start| self.shared.stats.blocked_ns.add_time(start.elapsed()));
+        Ok(ready)
     }
 
     fn report(&mut self) {
@@ -221,6 +278,10 @@ impl<'s> EventLoop<'s> {
     }
 
     fn kicked(&self, ring: &Ring<'_>, rx_ring: Option<&Ring<'_>>, stats: &QueueStats) {
+        // That kick is the control thread's.
+        if ring.is_blocked() {
+            return;
+        }
         stats.kicks.add(1);
         // Cloud Hypervisor kicks every ring after a pause, also one that the guest has never used.
         // Every guest uses the first.

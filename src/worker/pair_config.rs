@@ -5,11 +5,12 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use vhost_user_backend::VringMutex;
-use vm_memory::GuestMemoryMmap;
 
+use crate::logging::LogLimiter;
 use crate::packet::Offloads;
 use crate::rate_limit::Limits;
-use crate::ring::DirtyLog;
+use crate::ring::{Access, Context, DeviceMemory, DirtyLog, Misses};
+use crate::stats::QueueStats;
 use crate::tap::SendBuffer;
 
 /// How frames look in the guest's buffers.
@@ -37,15 +38,36 @@ impl RingId {
 pub struct RingConfig {
     pub id: RingId,
     pub vring: VringMutex,
+    pub misses: Arc<Misses>,
     pub error_fd: Option<Arc<File>>,
     /// During a migration, the log and the address of the used ring in it.
     pub log: Option<(Arc<DirtyLog>, u64)>,
 }
 
+impl RingConfig {
+    /// What it is opened with.
+    pub fn context<'a>(
+        &'a self,
+        memory: &'a DeviceMemory,
+        access: Access,
+        stats: &'a QueueStats,
+        warnings: &'a LogLimiter,
+    ) -> Context<'a> {
+        let name = match access {
+            Access::Write(_) => "RX",
+            Access::Read => "TX",
+            Access::Both => "control",
+        };
+        let log = self.log.as_ref().map(|(log, address)| (&**log, *address));
+        let (misses, error_fd) = (&self.misses, self.error_fd.as_deref());
+        Context { name, memory, misses, access, log, error_fd, stats, warnings }
+    }
+}
+
 /// The default has no rings: frames from the TAP wait.
 #[derive(Default)]
 pub struct PairConfig {
-    pub memory: Arc<GuestMemoryMmap>,
+    pub memory: DeviceMemory,
     pub format: Format,
     pub rx: Option<RingConfig>,
     pub tx: Option<RingConfig>,

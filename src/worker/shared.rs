@@ -72,6 +72,11 @@ impl Shared {
         signal(&self.status_event);
     }
 
+    /// Has the control thread look at the rings' misses.
+    pub fn report_misses(&self) {
+        signal(&self.status_event);
+    }
+
     pub fn status(&self) -> Status {
         self.status.lock().unwrap_or_else(PoisonError::into_inner).clone()
     }

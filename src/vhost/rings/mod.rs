@@ -10,12 +10,14 @@ mod state;
 mod vring;
 
 use std::ops::Index;
+use std::sync::Arc;
 
 use state::Event;
 pub use state::State;
 pub use vring::{Common, Part, Vring};
 
 use super::error::ProtocolError;
+use crate::ring::Misses;
 
 /// The RX and the TX ring of the first pair. No driver goes without them (virtio 1.2, 5.1.2), so
 /// they stand for the whole device.
@@ -39,6 +41,20 @@ impl Rings {
 
     pub fn iter(&self) -> impl ExactSizeIterator<Item = &Vring> {
         self.rings.iter()
+    }
+
+    /// Those of each started ring.
+    pub fn misses(&self) -> impl Iterator<Item = &Arc<Misses>> {
+        self.rings.iter().filter_map(|ring| Some(&ring.started.as_ref()?.misses))
+    }
+
+    /// How many of the first pairs have their kick descriptors.
+    pub fn started_pairs(&self) -> usize {
+        self.rings.iter().take_while(|ring| ring.kick().is_some()).count() / 2
+    }
+
+    pub fn have_run(&self) -> bool {
+        self.driver.is_some()
     }
 
     /// Applies a message about one ring.

@@ -4,13 +4,14 @@
 
 use std::fs::File;
 use std::io::Read;
+use std::ops::Range;
 use std::sync::Arc;
 
 use vhost_user_backend::{VringMutex, VringT};
 use vm_memory::{GuestMemoryAtomic, GuestMemoryMmap};
 
 use super::state::{Event, State};
-use crate::ring::DirtyLog;
+use crate::ring::{DirtyLog, Misses, area_lens};
 use crate::vhost::descriptors::{event_fd, notifier, notify};
 use crate::vhost::error::ProtocolError;
 use crate::vhost::features::Features;
@@ -51,6 +52,11 @@ impl Common<'_> {
         self.features.unwrap_or_default().contains(feature)
     }
 
+    /// "A vring address description": with an IOMMU, the front end sends the device's own.
+    fn device_address(&self, sent: u64) -> Option<u64> {
+        if self.has(Features::ACCESS_PLATFORM) { Some(sent) } else { self.memory.translate(sent) }
+    }
+
     /// "Ring states": features without protocol features enable all rings.
     pub fn enables_all_rings(&self) -> bool {
         self.features.is_some() && !self.has(Features::PROTOCOL_FEATURES)
@@ -62,6 +68,7 @@ impl Common<'_> {
 pub enum Areas {
     /// In the front end's address space. The memory that holds them has not been shared yet.
     FrontEnd([u64; 3]),
+    /// As the device sees them: in the guest's, unless there is an IOMMU.
     Guest([u64; 3]),
 }
 
@@ -78,6 +85,7 @@ pub struct Layout {
 pub(super) struct Started {
     id: RingId,
     pub queue: VringMutex,
+    pub misses: Arc<Misses>,
     layout: (u16, [u64; 3]),
 }
 
@@ -118,6 +126,16 @@ impl Vring {
             Areas::Guest(addresses) => Some(addresses),
             Areas::FrontEnd(_) => None,
         }
+    }
+
+    /// Whether it is started, and some of its areas are in that range of the device's addresses.
+    pub fn lies_in(&self, range: &Range<u64>) -> bool {
+        self.started.as_ref().is_some_and(|Started { layout: (size, starts), .. }| {
+            let mut areas = starts.iter().zip(area_lens(*size));
+            areas.any(|(start, len)| {
+                *start < range.end && range.start < start.saturating_add(len as u64)
+            })
+        })
     }
 
     pub fn set_size(&mut self, size: u32) -> Result<(), ProtocolError> {
@@ -220,7 +238,7 @@ impl Vring {
     pub(super) fn advance(&mut self, common: Common<'_>) -> Result<(), ProtocolError> {
         if let Some(Areas::FrontEnd(addresses)) = self.layout.areas
             && let [Some(table), Some(avail), Some(used)] =
-                addresses.map(|address| common.memory.translate(address))
+                addresses.map(|address| common.device_address(address))
         {
             self.layout.areas = Some(Areas::Guest([table, avail, used]));
         }
@@ -249,7 +267,8 @@ impl Vring {
         queue.set_queue_ready(true);
         queue.set_kick(self.kick.as_deref().map(copy).transpose()?);
         queue.set_call(self.call.as_ref().map(copy).transpose()?);
-        Ok(Started { id: RingId::unique(), queue, layout })
+        let misses = Misses::new(self.kick.clone()).into();
+        Ok(Started { id: RingId::unique(), queue, misses, layout })
     }
 
     fn drop_queue(&mut self) {
@@ -261,13 +280,14 @@ impl Vring {
 
     /// What a worker needs to process it, if it may.
     pub fn config(&self, common: Common<'_>) -> Option<RingConfig> {
-        let Started { id, queue, layout: (_, [.., used]) } =
+        let Started { id, queue, misses, layout: (_, [.., used]) } =
             self.started.as_ref().filter(|_| self.state.is_processed())?;
         queue.set_queue_event_idx(common.has(Features::EVENT_IDX));
         let log = common.log.filter(|_| common.has(Features::LOG_ALL));
         Some(RingConfig {
             id: *id,
             vring: queue.clone(),
+            misses: misses.clone(),
             error_fd: self.error_fd.clone(),
             log: log.map(|log| (log.clone(), self.layout.log_address.unwrap_or(*used))),
         })

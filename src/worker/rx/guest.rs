@@ -67,6 +67,10 @@ impl<'a> Guest<'a> {
         &self.ring
     }
 
+    pub fn ring_mut(&mut self) -> &mut Ring<'a> {
+        &mut self.ring
+    }
+
     pub(super) fn offloads(&self) -> Offloads {
         self.format.offloads
     }
@@ -86,10 +90,12 @@ impl<'a> Guest<'a> {
         self.ring.request_kick(seen, count)
     }
 
-    /// The longest frame that the guest's buffers hold now.
+    /// The longest frame that the guest's buffers hold now. Those of a blocked ring are not known.
     pub(super) fn room(&mut self) -> usize {
         if !matches!(self.fit(self.format.header_len + MAX_FRAME), Fit::NotYet) {
             return MAX_FRAME;
+        } else if self.ring.is_blocked() {
+            return 0;
         }
         let bytes: usize = self.ring.chains().iter().map(|chain| chain.len).sum();
         bytes.saturating_sub(self.format.header_len)

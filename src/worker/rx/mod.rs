@@ -57,6 +57,8 @@ pub struct Rx<'s> {
     /// When the policy last decided, and whether the TAP has been reported readable since.
     decided: Instant,
     tap_readable: bool,
+    /// The ring has been blocked since, so buffers may have come that its index does not show as new.
+    was_blocked: bool,
     /// What the last turn ended on, and a change that the control thread has yet to be told.
     sleep: Sleep,
     status: Status,
@@ -79,6 +81,7 @@ impl<'s> Rx<'s> {
             stats,
             decided: Instant::now(),
             tap_readable: false,
+            was_blocked: false,
             sleep: Sleep::default(),
             status: Status::default(),
             status_changed: false,
@@ -110,10 +113,12 @@ impl<'s> Rx<'s> {
     /// Returns no budget at the end of a turn, and notes the rest of the decision then.
     fn decide(&mut self, mut guest: Option<&mut Guest<'_>>, yields: bool) -> Option<Budget> {
         let now = Instant::now();
+        let mut progress = guest.as_deref_mut().map(Guest::progress).unwrap_or_default();
+        progress.refilled |= guest.is_some() && std::mem::take(&mut self.was_blocked);
         let seen = Observation {
             elapsed: now - std::mem::replace(&mut self.decided, now),
             tap_readable: std::mem::take(&mut self.tap_readable),
-            progress: guest.as_deref_mut().map(Guest::progress).unwrap_or_default(),
+            progress,
             rate: self.tokens.bits_per_second(),
             quota: self.tokens.quota(now).map_err(|due| due - now),
         };
@@ -159,6 +164,11 @@ impl<'s> Rx<'s> {
 
     pub fn tap_became_readable(&mut self) {
         self.tap_readable = true;
+    }
+
+    /// The ring has been blocked until now. For the policy, that has taken no time.
+    pub fn skip_blocked_time(&mut self) {
+        (self.decided, self.was_blocked) = (Instant::now(), true);
     }
 
     /// The guest's health and the settings for the TAP, if they have changed since the last call.

@@ -4,6 +4,7 @@ use std::cell::Cell;
 use std::fs::File;
 use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixDatagram;
+use std::task::Poll;
 use std::time::Duration;
 
 use vhost_user_backend::{VringMutex, VringT};
@@ -14,7 +15,7 @@ use vm_memory::{Bytes, GuestAddress, GuestMemoryAtomic, GuestMemoryMmap};
 use super::*;
 use crate::logging::LogLimiter;
 use crate::packet::HEADER_LEN;
-use crate::ring::{Access, Context};
+use crate::ring::{Access, Context, DeviceMemory, Misses};
 use crate::rx_policy::{Backlog, Gso, Health, LimitMode};
 use crate::stats::PairStats;
 use crate::tap::EarlyDrop;
@@ -82,9 +83,11 @@ impl Ends {
     /// each.
     fn turn(&self, rx: &mut Rx<'_>) -> Status {
         let (mut state, warnings) = (self.vring.get_mut(), LogLimiter::new(String::new()));
+        let memory = DeviceMemory { regions: self.memory.clone().into(), ..Default::default() };
         let context = Context {
             name: "RX",
-            memory: &self.memory,
+            memory: &memory,
+            misses: &Misses::default(),
             access: Access::Write(HEADER_LEN),
             log: None,
             error_fd: None,
@@ -92,7 +95,8 @@ impl Ends {
             warnings: &warnings,
         };
         let format = Format { header_len: HEADER_LEN, mergeable: true, ..Format::default() };
-        let ring = Ring::open(&mut state, context).map(|ring| (self.id.get(), ring));
+        let Poll::Ready(ring) = Ring::open(&mut state, context) else { unreachable!() };
+        let ring = ring.map(|ring| (self.id.get(), ring));
         let mut guest = rx.attach(&PairConfig { format, ..PairConfig::default() }, ring);
         rx.poll(&mut self.tap(), guest.as_mut()).unwrap();
         let status = rx.status.clone();

@@ -118,6 +118,10 @@ impl<'a> Tx<'a> {
         &self.ring
     }
 
+    pub fn ring_mut(&mut self) -> &mut Ring<'a> {
+        &mut self.ring
+    }
+
     pub fn awaits_tap(&self) -> bool {
         self.blocked.is_some()
     }

@@ -145,14 +145,13 @@ pub fn a_killed_backend_leaks_no_guest_buffer(host: &Host) {
     });
 }
 
-fn start_logging(guest: &Guest, log: &Memory) {
-    guest.front_end.send(Request::SetLogBase, &[log.size(), 0], &[log.file.as_fd()]);
-    guest.front_end.reply(Request::SetLogBase);
+pub fn start_logging(guest: &Guest, log: &Memory) {
+    guest.front_end.get_with(Request::SetLogBase, &[log.size(), 0], &[log.file.as_fd()]);
 }
 
 /// Runs `traffic`, which must not write to the guest's memory, and returns the pages that changed
 /// and the pages in the log.
-fn dirty_pages(
+pub fn dirty_pages(
     guest: &mut Guest,
     log: &Memory,
     traffic: impl FnOnce(&mut Guest),

@@ -2,6 +2,8 @@
 
 mod bad_messages;
 mod front_ends;
+mod iommu;
 pub mod lifecycle;
 pub mod multiqueue;
+mod postcopy;
 mod ring_states;

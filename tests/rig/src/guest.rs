@@ -10,11 +10,11 @@ use std::sync::atomic::Ordering::Relaxed;
 use nix::sys::eventfd::EventFd;
 
 use crate::backend::GuestCounts;
-use crate::features::{EVENT_IDX, IN_ORDER, PROTOCOL_FEATURES};
+use crate::features::{ACCESS_PLATFORM, EVENT_IDX, IN_ORDER, PROTOCOL_FEATURES};
 use crate::frame::{self, Checker};
 use crate::protocol::{FrontEnd, Request, state};
 use crate::relay::Relay;
-use crate::{Backend, Control, Driver, Halt, Memory, Queue, Rx, Tx, Vmm, Wire};
+use crate::{Backend, Control, Driver, Halt, Iommu, Memory, Queue, Rx, Tx, Vmm, Wire};
 
 /// When it is dropped, it disconnects and reports what it saw to its backend's final check.
 #[allow(missing_docs)]
@@ -27,6 +27,8 @@ pub struct Guest {
     /// With some VMMs, the control ring, and the end on which the backend's requests come.
     pub control: Option<Control>,
     pub requests: Option<UnixStream>,
+    /// With `ACCESS_PLATFORM`.
+    iommu: Option<Iommu>,
     vmm: Vmm,
     /// What it has last sent with SET_FEATURES, on this connection.
     features_sent: Cell<Option<u64>>,
@@ -58,12 +60,15 @@ impl Guest {
     fn as_vmm(vmm: Vmm, front_end: FrontEnd, driver: Driver) -> Self {
         let mut guest = Self {
             front_end,
-            memory: Arc::new(Memory::new(16 << 30)),
+            memory: Arc::new(
+                Memory::new(16 << 30).behind_iommu(driver.features & ACCESS_PLATFORM != 0),
+            ),
             driver,
             rx: Vec::new(),
             tx: Vec::new(),
             control: None,
             requests: None,
+            iommu: None,
             vmm,
             features_sent: Cell::default(),
             idle_rings: Vec::new(),
@@ -108,6 +113,14 @@ impl Guest {
                 _ => drop(self.front_end.config::<17>(0)),
             }
         }
+        if self.driver.features & ACCESS_PLATFORM != 0 {
+            self.iommu = Some(Iommu::start(&self.front_end, self.memory.clone()));
+        }
+    }
+
+    /// The IOMMU of a driver with `ACCESS_PLATFORM`.
+    pub fn iommu(&self) -> &Iommu {
+        self.iommu.as_ref().expect("ACCESS_PLATFORM")
     }
 
     fn load_driver(&mut self) {
@@ -174,8 +187,9 @@ impl Guest {
     }
 
     fn send_address(&self, ring: usize, queue: &Queue, logged: bool) {
+        let base = if self.iommu.is_some() { 0 } else { Memory::FRONT_END_BASE };
         let [table, used, avail] =
-            [queue.table, queue.used, queue.avail].map(|address| Memory::FRONT_END_BASE + address);
+            [queue.table, queue.used, queue.avail].map(|address| base + address);
         let body = [state(ring, logged.into()), table, used, avail, queue.used];
         self.front_end.set(Request::SetVringAddr, &body, &[]);
     }

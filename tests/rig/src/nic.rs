@@ -1,5 +1,6 @@
 //! The two queues of a virtio-net driver.
 
+use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -34,6 +35,11 @@ impl Slots {
     fn slot(&self, nth: u64) -> (u16, u64) {
         let slot = nth % u64::from(self.count);
         (slot.try_into().unwrap(), self.buffers + slot * self.len)
+    }
+
+    fn memory(&self) -> Range<u64> {
+        self.buffers
+            ..self.buffers + (self.len * u64::from(self.count)).next_multiple_of(Memory::PAGE)
     }
 
     fn free(&self) -> u64 {
@@ -213,6 +219,11 @@ impl Rx {
     pub fn buffers(&self) -> u16 {
         self.slots.count
     }
+
+    /// The pages of those buffers, which it uses in turn.
+    pub fn buffer_pages(&self) -> Range<u64> {
+        self.slots.memory()
+    }
 }
 
 /// The transmit queue.
@@ -234,6 +245,11 @@ impl Tx {
             u16::MAX,
         );
         Self { queue, driver: driver.clone(), slots }
+    }
+
+    /// The pages of its buffers, which it uses in turn.
+    pub fn buffer_pages(&self) -> Range<u64> {
+        self.slots.memory()
     }
 
     /// Takes back the buffers that the device is done with, and returns how many are free.

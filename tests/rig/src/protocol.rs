@@ -4,6 +4,7 @@ use std::io::{self, IoSlice, Read};
 use std::os::fd::{AsRawFd, BorrowedFd};
 use std::os::unix::net::UnixStream;
 use std::path::Path;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use nix::sys::socket::{ControlMessage, MsgFlags, sendmsg};
 
@@ -34,8 +35,12 @@ pub enum Request {
     SendRarp = 19,
     NetSetMtu = 20,
     SetBackendReqFd = 21,
+    IotlbMsg = 22,
     GetConfig = 24,
     SetConfig = 25,
+    PostcopyAdvise = 28,
+    PostcopyListen = 29,
+    PostcopyEnd = 30,
     GetMaxMemSlots = 36,
     AddMemReg = 37,
     RemMemReg = 38,
@@ -54,12 +59,20 @@ pub fn header(code: u32, flags: u32, size: usize) -> Vec<u8> {
     [code, flags, size.try_into().unwrap()].map(u32::to_ne_bytes).concat()
 }
 
+fn message(request: Request, flags: u32, body: &[u64]) -> Vec<u8> {
+    let mut bytes = header(request as u32, flags, size_of_val(body));
+    bytes.extend(body.iter().flat_map(|word| word.to_ne_bytes()));
+    bytes
+}
+
 /// A connection to a backend. Bodies are given as 64-bit words.
 pub struct FrontEnd {
     /// The socket itself.
     pub socket: UnixStream,
     /// Whether it asks for each message to be acknowledged.
     pub acknowledged: bool,
+    /// Held from a request to its reply, since an IOMMU sends from a thread of its own.
+    turn: Arc<Mutex<()>>,
 }
 
 impl FrontEnd {
@@ -71,7 +84,24 @@ impl FrontEnd {
     /// Uses a connected socket.
     pub fn new(socket: UnixStream) -> Self {
         socket.set_read_timeout(Some(TIMEOUT)).unwrap();
-        Self { socket, acknowledged: false }
+        Self { socket, acknowledged: false, turn: Arc::default() }
+    }
+
+    /// The same connection, for another thread.
+    pub(crate) fn share(&self) -> Self {
+        Self { socket: self.socket.try_clone().unwrap(), turn: self.turn.clone(), ..*self }
+    }
+
+    fn turn(&self) -> MutexGuard<'_, ()> {
+        self.turn.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// Sends a message that asks to be acknowledged, and returns whether it was accepted. The
+    /// connection may have been closed.
+    pub fn try_set(&self, request: Request, body: &[u64]) -> bool {
+        let (_turn, mut reply) = (self.turn(), [1; 20]);
+        let sent = self.send_bytes(&message(request, VERSION | NEED_REPLY, body), &[]);
+        sent.and_then(|()| (&self.socket).read_exact(&mut reply)).is_ok() && reply[12..] == [0; 8]
     }
 
     /// Accepts those protocol features of `mask` that are offered.
@@ -102,9 +132,7 @@ impl FrontEnd {
     }
 
     fn send_with(&self, request: Request, flags: u32, body: &[u64], fds: &[BorrowedFd<'_>]) {
-        let mut bytes = header(request as u32, flags, size_of_val(body));
-        bytes.extend(body.iter().flat_map(|word| word.to_ne_bytes()));
-        self.send_bytes(&bytes, fds).unwrap();
+        self.send_bytes(&message(request, flags, body), fds).unwrap();
     }
 
     /// Reads the reply to `request`, and returns its first word.
@@ -113,8 +141,9 @@ impl FrontEnd {
         self.reply_body(request).first_chunk().map_or(0, |word| u64::from_ne_bytes(*word))
     }
 
+    /// The same, and returns all of it.
     #[track_caller]
-    fn reply_body(&self, request: Request) -> Vec<u8> {
+    pub fn reply_body(&self, request: Request) -> Vec<u8> {
         let mut header = [[0; 4]; 3];
         (&self.socket)
             .read_exact(header.as_flattened_mut())
@@ -135,6 +164,7 @@ impl FrontEnd {
     /// Reads from the device's configuration.
     #[track_caller]
     pub fn config<const N: usize>(&self, offset: u32) -> [u8; N] {
+        let _turn = self.turn();
         self.send_config(Request::GetConfig, offset, &[0; N]);
         self.reply_body(Request::GetConfig)[12..].try_into().unwrap()
     }
@@ -147,13 +177,21 @@ impl FrontEnd {
     /// Sends a message that has a reply.
     #[track_caller]
     pub fn get(&self, request: Request, body: &[u64]) -> u64 {
-        self.send(request, body, &[]);
+        self.get_with(request, body, &[])
+    }
+
+    /// The same with descriptors.
+    #[track_caller]
+    pub fn get_with(&self, request: Request, body: &[u64], fds: &[BorrowedFd<'_>]) -> u64 {
+        let _turn = self.turn();
+        self.send(request, body, fds);
         self.reply(request)
     }
 
     /// Sends a message without a reply, and waits until it has been acted on.
     #[track_caller]
     pub fn set(&self, request: Request, body: &[u64], fds: &[BorrowedFd<'_>]) {
+        let _turn = self.turn();
         self.send_with(
             request,
             VERSION | if self.acknowledged { NEED_REPLY } else { 0 },
@@ -173,6 +211,7 @@ impl FrontEnd {
     /// Waits until the backend closes the connection.
     #[track_caller]
     pub fn expect_close(&self) {
+        let _turn = self.turn();
         match io::copy(&mut &self.socket, &mut io::sink()) {
             Err(error) if error.kind() != io::ErrorKind::ConnectionReset => {
                 panic!("still open: {error}")

@@ -54,6 +54,16 @@ pub(crate) fn int_request(file: impl AsFd, request: libc::Ioctl, mut value: i32)
     value
 }
 
+/// Wakes the threads that wait for pages of a userfaultfd's process.
+pub(crate) fn wake_faults(userfault: impl AsFd, start: u64, len: u64) {
+    const UFFDIO_WAKE: libc::Ioctl = libc::_IOR::<[u64; 2]>(0xaa, 2);
+    // SAFETY: the request reads a start and a length.
+    check(unsafe {
+        libc::ioctl(userfault.as_fd().as_raw_fd(), UFFDIO_WAKE, [start, len].as_ptr())
+    })
+    .unwrap();
+}
+
 /// The same eventfd, as the `vhost` crate wants it.
 pub(crate) fn share_event(event: impl AsFd) -> EventFd {
     let copy = event.as_fd().try_clone_to_owned().unwrap();

@@ -145,4 +145,12 @@ impl Wire {
             }
         }
     }
+
+    /// Receives the first `count` frames of a flow: intact, in order, and none missing.
+    #[track_caller]
+    pub fn expect(&self, count: u64) {
+        let mut checker = frame::Checker::default();
+        (0..count).for_each(|_| checker.check(&self.receive()));
+        assert_eq!(checker.gaps, 0, "frames from the guest were lost");
+    }
 }

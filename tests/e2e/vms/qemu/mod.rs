@@ -30,6 +30,7 @@ macro_rules! on_each_qemu {
 mod device;
 mod failures;
 mod flood;
+mod iommu;
 mod life;
 mod migration;
 pub mod old_kernel;

@@ -1,0 +1,55 @@
+//! Passes the rings' misses on: a translation is asked of the front end, and a page of the pager.
+//! The connection calls it each time that the control thread has woken.
+//!
+//! Invariant: a translation is given up only when the front end has nothing left to say. A page is
+//! never given up, since a migration may be interrupted for any time.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use vhost::vhost_user::message::BackendReq;
+
+use super::iommu;
+use super::session::Session;
+use crate::ring::{Miss, Misses};
+use crate::stats::ControlStats;
+
+/// QEMU answers within a millisecond, and never if the guest has not mapped the address.
+const TIMEOUT: Duration = Duration::from_secs(5);
+/// When to try again after the channel or the pager had no room.
+const RETRY: Duration = Duration::from_millis(2);
+
+impl Session {
+    /// Returns when to call it again at the latest.
+    pub fn serve_misses(
+        &self,
+        stats: &mut ControlStats,
+        front_end_is_silent: impl Fn() -> bool,
+    ) -> Option<Instant> {
+        let now = Instant::now();
+        let serve = |misses: &Arc<Misses>| {
+            let asked_all = misses.request(now, |miss| self.ask(miss, misses, stats));
+            let (address, end) =
+                misses.oldest_translation().map(|(at, since)| (at, since + TIMEOUT)).unzip();
+            if let Some(address) = address.filter(|_| end <= Some(now) && front_end_is_silent()) {
+                misses.give_up(address);
+            }
+            if asked_all { end } else { Some(now + RETRY) }
+        };
+        self.rings.misses().filter_map(serve).min()
+    }
+
+    fn ask(&self, miss: Miss, misses: &Arc<Misses>, stats: &mut ControlStats) -> bool {
+        let (asked, counter) = match miss {
+            Miss::Translation(address, access) => {
+                let body = iommu::miss(address, access);
+                (self.channel.send(BackendReq::IOTLB_MSG, &body), &mut stats.iotlb_misses)
+            }
+            Miss::Page(address) => {
+                (self.postcopy.fetch(self.memory.memory(), address, misses), &mut stats.page_faults)
+            }
+        };
+        *counter = counter.wrapping_add(asked.into());
+        asked
+    }
+}

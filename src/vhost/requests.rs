@@ -1,0 +1,230 @@
+//! Carries out the requests that the `vhost` crate cannot, for `connection`.
+//!
+//! The crate refuses SET_VRING_ENABLE before SET_FEATURES, which is when QEMU sends it, and the
+//! padded SET_MEM_TABLE of User-mode Linux. It lacks SEND_RARP, NET_SET_MTU, SET_LOG_FD and
+//! IOTLB_MSG. It would block on the channel for the backend's requests, and in a post-copy
+//! migration for the front end's confirmation of a region.
+
+use std::fs::File;
+use std::os::fd::AsFd;
+use std::os::unix::net::UnixStream;
+
+use vhost::vhost_user::message::{
+    FrontendReq, VhostUserMemory, VhostUserMemoryRegion, VhostUserMsgValidator,
+    VhostUserSingleMemoryRegion,
+};
+use vhost::vhost_user::{
+    Error as VhostError, VhostUserBackendReqHandlerMut, VhostUserProtocolFeatures,
+};
+use vm_memory::ByteValued;
+
+use super::connection::DeviceControl;
+use super::descriptors::notifier;
+use super::error::{Fatal, ProtocolError};
+use super::iommu::IotlbMessage;
+use super::message::{self, Message, Scope};
+use super::postcopy::EarlyReplies;
+use super::session::Session;
+use super::{announce, memory};
+
+/// Virtio 1.2, 5.1.4.1: the least MTU that a device may give.
+const MIN_MTU: u16 = 68;
+
+/// What a request that fails costs.
+#[derive(Debug, thiserror::Error)]
+pub enum Failure {
+    #[error(transparent)]
+    Connection(#[from] VhostError),
+    #[error(transparent)]
+    Backend(#[from] Fatal),
+}
+
+impl From<ProtocolError> for Failure {
+    fn from(error: ProtocolError) -> Self {
+        Self::Connection(error.into())
+    }
+}
+
+type Result<T> = std::result::Result<T, Failure>;
+
+/// How a request has been dealt with.
+#[derive(PartialEq, Eq)]
+pub enum Handled {
+    /// It is left to the crate.
+    No,
+    Yes,
+    /// It has had a reply of its own, and so gets no acknowledgement.
+    Replied,
+}
+
+pub struct Request<'r, D> {
+    pub message: Message,
+    pub socket: &'r UnixStream,
+    pub session: &'r mut Session,
+    pub device: &'r mut D,
+}
+
+impl<D: DeviceControl> Request<'_, D> {
+    pub fn serve(mut self) -> Result<Handled> {
+        let result = self.apply();
+        if !matches!(result, Ok(Handled::No | Handled::Replied))
+            && self.session.protocol.contains(VhostUserProtocolFeatures::REPLY_ACK)
+        {
+            let acknowledged = self.message.acknowledge(self.socket, result.is_ok());
+            acknowledged.map_err(VhostError::SocketBroken)?;
+        }
+        result
+    }
+
+    fn apply(&mut self) -> Result<Handled> {
+        let postcopy = self.session.postcopy.is_listening();
+        match self.message.request {
+            _ if postcopy && self.message.is_confirmation() => self.confirm_memory()?,
+            FrontendReq::ADD_MEM_REG if postcopy => return self.add_region(),
+            FrontendReq::SET_MEM_TABLE => return self.set_memory_table(),
+            FrontendReq::POSTCOPY_ADVISE
+            | FrontendReq::POSTCOPY_LISTEN
+            | FrontendReq::POSTCOPY_END => {
+                return self.step_postcopy();
+            }
+            FrontendReq::IOTLB_MSG => self.change_iotlb()?,
+            FrontendReq::SET_VRING_ENABLE => {
+                let body = u64::from_ne_bytes(self.body()?);
+                let index = u32::try_from(body & 0xffff_ffff).expect("32 bits");
+                match body >> 32 {
+                    value @ (0 | 1) => self.session.set_vring_enable(index, value == 1)?,
+                    value => return Err(ProtocolError::Value(value).into()),
+                }
+            }
+            FrontendReq::SEND_RARP => {
+                let [mac @ .., _, _] = self.body::<8>()?;
+                self.device.announce(&announce::rarp(mac));
+            }
+            FrontendReq::NET_SET_MTU => {
+                let value = u64::from_ne_bytes(self.body()?);
+                self.session.mtu = u16::try_from(value).ok().filter(|mtu| *mtu >= MIN_MTU);
+                self.device.check_mtu(self.session.mtu.ok_or(ProtocolError::Value(value))?);
+            }
+            FrontendReq::SET_BACKEND_REQ_FD => {
+                self.session.channel.0 = Some(notifier(only(self.take()?.1)?)?);
+            }
+            // It offers a way to say that the log has changed, which no front end relies on.
+            FrontendReq::SET_LOG_FD => _ = self.body::<0>()?,
+            _ => return Ok(Handled::No),
+        }
+        Ok(Handled::Yes)
+    }
+
+    fn body<const N: usize>(&self) -> Result<[u8; N]> {
+        Ok(self.message.read(self.socket).map_err(VhostError::ReqHandlerError)?)
+    }
+
+    fn take(&self) -> Result<(Vec<u8>, Vec<File>)> {
+        Ok(self.message.take(self.socket).map_err(VhostError::ReqHandlerError)?)
+    }
+
+    fn change_iotlb(&mut self) -> Result<()> {
+        match IotlbMessage::parse(self.body()?)? {
+            IotlbMessage::Update { range, front_end, permissions } => {
+                self.session.update_iotlb(&range, front_end, permissions);
+                self.device.stats().iotlb_updates += 1;
+            }
+            IotlbMessage::Invalidate(range) => {
+                if self.session.rings.iter().any(|ring| ring.lies_in(&range)) {
+                    self.device.pause(Scope::AllPairs)?;
+                }
+                self.session.iotlb.invalidate(range);
+                self.device.stats().iotlb_invalidations += 1;
+            }
+        }
+        Ok(())
+    }
+
+    /// QEMU awaits an answer to each of the three, whatever else has been negotiated.
+    fn step_postcopy(&mut self) -> Result<Handled> {
+        let ([], request) = (self.body()?, self.message.request);
+        let Session { postcopy, memory, .. } = self.session;
+        let replied = match request {
+            FrontendReq::POSTCOPY_ADVISE => {
+                message::reply(self.socket, request, &[], Some(postcopy.advise()?.as_fd()))
+            }
+            FrontendReq::POSTCOPY_LISTEN => {
+                postcopy.listen(&memory.memory())?;
+                self.message.acknowledge(self.socket, true)
+            }
+            _ => {
+                postcopy.end()?;
+                message::reply(self.socket, request, &0_u64.to_ne_bytes(), None)
+            }
+        };
+        Ok(replied.map(|()| Handled::Replied).map_err(VhostError::SocketBroken)?)
+    }
+
+    fn set_memory_table(&mut self) -> Result<Handled> {
+        let (mut body, files) = self.take()?;
+        let regions = memory::parse_table(&body, files.len()).ok_or(ProtocolError::Malformed)?;
+        self.session.set_mem_table(&regions, files, None)?;
+        if !self.session.postcopy.is_listening() {
+            return Ok(Handled::Yes);
+        }
+        let places =
+            body[size_of::<VhostUserMemory>()..].chunks_mut(size_of::<VhostUserMemoryRegion>());
+        for (place, region) in places.zip(&regions) {
+            place.copy_from_slice(self.session.memory.as_mapped(region).as_slice());
+        }
+        self.session.postcopy.set_confirmed(false);
+        let replied = message::reply(self.socket, self.message.request, &body, None);
+        Ok(replied.map(|()| Handled::Replied).map_err(VhostError::SocketBroken)?)
+    }
+
+    /// A region that comes again keeps its mapping, which the front end knows already.
+    fn add_region(&mut self) -> Result<Handled> {
+        let (body, files) = self.take()?;
+        let region = VhostUserSingleMemoryRegion::from_slice(&body);
+        let region = region.filter(|region| region.is_valid()).ok_or(ProtocolError::Malformed)?;
+        if !self.session.memory.contains(region) {
+            self.session.add_mem_region(region, only(files)?, None)?;
+        }
+        if !self.session.postcopy.early_replies().is_some_and(EarlyReplies::take) {
+            self.session.postcopy.set_confirmed(false);
+            reply_with_region(self.socket, self.session.memory.as_mapped(region))?;
+        }
+        Ok(Handled::Replied)
+    }
+
+    fn confirm_memory(&mut self) -> Result<()> {
+        match u64::from_ne_bytes(self.body()?) {
+            0 => self.session.postcopy.set_confirmed(true),
+            error => return Err(ProtocolError::Value(error).into()),
+        }
+        Ok(())
+    }
+}
+
+/// Follows each `request` that the crate has carried out. See [`EarlyReplies`].
+pub fn send_early_replies(
+    request: FrontendReq,
+    socket: &UnixStream,
+    session: &mut Session,
+) -> Result<()> {
+    let Session { postcopy, memory, rings, .. } = session;
+    let Some(replies) = postcopy.early_replies() else { return Ok(()) };
+    replies.forget();
+    let mut regions = memory.all_as_mapped();
+    if request == FrontendReq::SET_FEATURES && replies.are_due(rings.started_pairs(), regions.len())
+    {
+        regions.try_for_each(|region| reply_with_region(socket, region))?;
+    }
+    Ok(())
+}
+
+fn reply_with_region(socket: &UnixStream, region: VhostUserMemoryRegion) -> Result<()> {
+    let body = [&[0; 8], region.as_slice()].concat();
+    let replied = message::reply(socket, FrontendReq::ADD_MEM_REG, &body, None);
+    Ok(replied.map_err(VhostError::SocketBroken)?)
+}
+
+fn only(files: Vec<File>) -> Result<File> {
+    let [file] = files.try_into().map_err(|_| ProtocolError::Malformed)?;
+    Ok(file)
+}

@@ -1,0 +1,174 @@
+//! A post-copy migration to the backend, in which pages come only when it faults on them.
+
+use std::time::Duration;
+
+use nix::sys::signal::SIGTERM;
+use rig::KernelFeature::Backpressure;
+use rig::features::*;
+use rig::frame::{self, Checker};
+use rig::protocol::{FrontEnd, Request};
+use rig::{Backend, Driver, Guest, Host, Memory, Postcopy, TAP, Wire, holds_within, sys};
+
+use super::multiqueue::flows;
+use crate::cli::check::check;
+use crate::support::common::{as_nobody, lossless, plug, plug_with_mtu};
+
+on_both_engines!(each_frame_waits_for_its_pages);
+
+once!(
+    a_missing_page_holds_only_its_ring[Backpressure],
+    a_take_over_is_refused_until_the_end,
+    a_failed_migration_leaves_nothing_behind,
+    it_needs_no_privilege,
+    it_is_not_offered_without_userfaultfd,
+    a_step_out_of_turn_costs_the_connection,
+);
+
+/// Large frames go straight into the guest, and small ones through a batch.
+fn each_frame_waits_for_its_pages(host: &Host) {
+    for (len, by, iommu) in [
+        (60, Request::AddMemReg, 0),
+        (20_000, Request::SetMemTable, 0),
+        (20_000, Request::AddMemReg, ACCESS_PLATFORM),
+    ] {
+        let features = MODERN | iommu;
+        let driver = Driver { features, rx_layout: vec![4096], tx_len: len, ..Driver::default() };
+        let (backend, wire, mut guest) =
+            plug_with_mtu(host, "--rx-limit off", driver, Some(20_000));
+        guest.exchange(&wire, 60);
+        guest.stop();
+        (0..40).for_each(|number| guest.tx[0].send(&frame::build(2, number, len)));
+        Wire::sender(TAP).unlimited().send_flow(3, 0..40, len);
+        let all = guest.rx[0].queue.table..guest.tx[0].buffer_pages().end;
+        let mut migration = Postcopy::advise(&guest, &[all]);
+        migration.listen(&guest, guest.rx[0].buffer_pages().start + 3 * Memory::PAGE, by);
+        migration.serve_until(|| {
+            let stats = backend.stats();
+            ["rx/frames", "tx/frames"].map(|path| stats.sum(path)) == [41; 2]
+        });
+        migration.end(&guest);
+
+        guest.rx[0].expect(&mut Checker::default(), 40);
+        wire.expect(40);
+        guest.exchange(&wire, len);
+        let stats = backend.stats();
+        assert!(
+            stats.get("/control/page_faults") > 40 && stats.0["front_end"]["postcopy"] == false
+        );
+        assert_eq!([stats.losses(), stats.sum("tx/drops")], [0, 0]);
+    }
+}
+
+/// Starts a migration in which the first pair's RX buffers are missing, and returns its first fault.
+fn block_rx(guest: &Guest, send: impl FnOnce()) -> (Postcopy, u64) {
+    guest.stop();
+    let mut migration = Postcopy::advise(guest, &[guest.rx[0].buffer_pages()]);
+    migration.listen(guest, 1 << 30, Request::SetMemTable);
+    send();
+    let page = migration.next_fault();
+    (migration, page)
+}
+
+/// The wait is longer than that for an IOTLB miss, and than that for a worker's answer.
+fn a_missing_page_holds_only_its_ring(host: &Host) {
+    let driver = Driver { pairs: 2, ..Driver::default() };
+    let (backend, wire, mut guest) = plug(host, "--queue-pairs 2 --stall-timeout 2s", driver);
+    let (flows, sender) = (flows(&wire, &mut guest), Wire::sender(TAP).unlimited());
+    let (mut migration, page) = block_rx(&guest, || sender.send_flow(flows[0], 0..200, 60));
+    let mut number = 0;
+    let is_harmed = || {
+        guest.send_part(Request::SetVringCall, 0);
+        sender.send_flow(flows[1], number..number + 1, 60);
+        assert_eq!(frame::number(guest.rx[1].receive().frame()), number);
+        guest.tx[0].send(&frame::build(2000, number, 60));
+        assert_eq!(frame::number(&wire.receive()), number);
+        number += 1;
+        let stats = backend.stats();
+        stats.losses() > 0 || stats.is_slow() || stats.0["front_end"]["postcopy"] == false
+    };
+    assert!(!holds_within(Duration::from_secs(11), is_harmed));
+    backend.expect_asleep();
+
+    migration.supply(page);
+    migration.end(&guest);
+    guest.rx[0].expect(&mut Checker::default(), 200);
+    assert_eq!(backend.stats().sum("rx/stalls"), 0);
+}
+
+fn a_take_over_is_refused_until_the_end(host: &Host) {
+    let (mut backend, wire, mut guest) = plug(host, "", Driver::default());
+    let (migration, _) = block_rx(&guest, || wire.send_flow(1, 0..10, 60));
+    let refused = |backend: &Backend| {
+        let output = backend.successor(host, "").output().unwrap();
+        let reason = String::from_utf8(output.stderr).unwrap();
+        assert!(
+            !output.status.success() && reason.contains("migrating here with post-copy"),
+            "{reason}"
+        );
+    };
+    refused(&backend);
+    migration.end(&guest);
+    backend.upgrade(host, &lossless(""));
+    guest.rx[0].expect(&mut Checker::default(), 10);
+
+    // This one has ended without post-copy, of which QEMU says nothing.
+    Postcopy::advise(&guest, &[]);
+    backend.upgrade(host, "");
+    guest.exchange(&wire, 60);
+    drop(guest);
+    let front_end = FrontEnd::connect(&backend.socket);
+    front_end.get(Request::PostcopyAdvise, &[]);
+    refused(&backend);
+}
+
+/// The front end keeps its userfaultfd, so nothing but the backend can end the pager's wait.
+fn a_failed_migration_leaves_nothing_behind(host: &Host) {
+    let mut backend = Backend::start(host, "");
+    let (wire, idle) = (Wire::duplex(TAP), backend.resources());
+    let mut failed = Vec::new();
+    for _ in 0..3 {
+        let guest = Guest::connect(&backend);
+        failed.push(block_rx(&guest, || wire.send_flow(1, 0..10, 60)).0);
+        drop(guest);
+        rig::wait_until("it has let go of all", || backend.resources() == idle);
+    }
+    assert_eq!(backend.stats().sum("rx/drops/disconnected"), 30);
+
+    let guest = Guest::over(FrontEnd::connect(&backend.socket), Driver::default());
+    failed.push(block_rx(&guest, || wire.send_flow(1, 0..10, 60)).0);
+    backend.signal(SIGTERM);
+    assert_eq!(backend.wait().code(), Some(0));
+    assert!(failed.iter().all(Postcopy::missing_pages_are_untouched));
+}
+
+fn it_needs_no_privilege(host: &Host) {
+    host.sh("ip tuntap add tap0 mode tap user 65534; ip link set tap0 up");
+    let backend = Backend::start_as(as_nobody(host), host, TAP, "");
+    let mut guest = Guest::connect(&backend);
+    let (migration, _) = block_rx(&guest, || Wire::sender(TAP).send_flow(1, 0..10, 60));
+    migration.end(&guest);
+    guest.rx[0].expect(&mut Checker::default(), 10);
+}
+
+fn it_is_not_offered_without_userfaultfd(host: &Host) {
+    let restricted = || {
+        let mut command = Backend::command();
+        sys::forbid(&mut command, libc::SYS_userfaultfd);
+        command
+    };
+    let backend = Backend::start_as(restricted(), host, TAP, "");
+    backend
+        .expect_log("post-copy migration is not offered; fix: allow the system call userfaultfd");
+    assert!(check(restricted(), TAP).1.iter().any(|(id, _)| id == "no_userfaultfd"));
+    let mut guest = Guest::connect(&backend);
+    assert_eq!(guest.front_end.get(Request::GetProtocolFeatures, &[]) & protocol::PAGEFAULT, 0);
+    guest.exchange(&Wire::duplex(TAP), 60);
+}
+
+fn a_step_out_of_turn_costs_the_connection(host: &Host) {
+    let backend = Backend::start(host, "");
+    let front_end = FrontEnd::connect(&backend.socket);
+    front_end.send(Request::PostcopyListen, &[], &[]);
+    front_end.expect_close();
+    backend.expect_log("POSTCOPY_LISTEN: it comes out of turn");
+}
