@@ -57,6 +57,8 @@ enum Scenario {
     Flood,
     /// iperf3 with a real guest
     Tcp,
+    /// The same behind an IOMMU, with strict and with static mappings
+    Iommu,
     /// Idle round trip, work for each frame, and memory
     Overhead,
     /// Round trips and CPU time with --busy-poll
@@ -280,6 +282,7 @@ fn run(mut options: Options) -> Result<(), String> {
             Scenario::Instructions => instructions::measure,
             Scenario::Flood => flood::measure,
             Scenario::Tcp => tcp::measure,
+            Scenario::Iommu => tcp::measure_iommu,
             Scenario::Overhead => overhead::measure,
             Scenario::Polling => polling::measure,
             Scenario::Delay => delay::measure,

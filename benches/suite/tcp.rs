@@ -1,6 +1,6 @@
 //! iperf3 into and out of a real guest.
 
-use qemu_guest::{Config, GUEST, Qemu, traffic};
+use qemu_guest::{Config, GUEST, Iommu, Qemu, traffic};
 use rig::Host;
 use serde_json::Value;
 
@@ -27,6 +27,15 @@ const WITHOUT_OFFLOADS: [(&str, Mover); 4] = [
 pub fn measure(run: &mut Run<'_>) {
     contest(run, &Qemu::Ten.into(), "", &[1, 4, 8], &MOVERS);
     contest(run, &Config::without_offloads(Qemu::Ten), ", no offloads", &[1], &WITHOUT_OFFLOADS);
+}
+
+/// The same behind an IOMMU, beside a card without one.
+pub fn measure_iommu(run: &mut Run<'_>) {
+    for (iommu, label) in
+        [(Iommu::None, ", no IOMMU"), (Iommu::Static, ", static"), (Iommu::Strict, ", strict")]
+    {
+        contest(run, &Config { iommu, ..Qemu::Ten.into() }, label, &[1], &MOVERS[..2]);
+    }
 }
 
 fn contest(

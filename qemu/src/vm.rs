@@ -119,7 +119,7 @@ impl Vm {
             json!({ "capabilities": [{ "capability": "postcopy-ram", "state": true }] });
         target.execute("migrate-set-capabilities", capabilities.clone());
         self.execute("migrate-set-capabilities", capabilities);
-        let trickle = json!({ "max-bandwidth": 1 << 20, "max-postcopy-bandwidth": 1 << 16 });
+        let trickle = json!({ "max-bandwidth": 1 << 20, "max-postcopy-bandwidth": 1 << 21 });
         self.execute("migrate-set-parameters", trickle);
         self.start_migration(host, target);
         self.execute("migrate-start-postcopy", json!({}));

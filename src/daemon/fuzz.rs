@@ -14,6 +14,24 @@ use crate::{vhost, worker};
 
 type Sample = (Value, Answer<ControlState>, Value, DataState, Value);
 
+/// Variants of the state's enums.
+const NAMES: [&str; 14] = [
+    "Open",
+    "Stopped",
+    "Empty",
+    "NoRing",
+    "AtLimit",
+    "Slow",
+    "Stalled",
+    "Off",
+    "no_buffers",
+    "rate_limit",
+    "enabled",
+    "disabled",
+    "parked",
+    "undecided",
+];
+
 static SAMPLES: LazyLock<[Value; 2]> = LazyLock::new(|| {
     let samples: [&[u8]; _] = [
         include_bytes!("../../tests/samples/take-over-1.cbor"),
@@ -22,30 +40,40 @@ static SAMPLES: LazyLock<[Value; 2]> = LazyLock::new(|| {
     samples.map(|bytes| ciborium::from_reader(bytes).unwrap())
 });
 
-/// Goes down the tree by the input's choices, and changes what it ends at.
-fn change(value: &mut Value, input: &mut Unstructured<'_>) {
+/// The value that has `skip` others before it in the tree.
+fn nth<'v>(value: &'v mut Value, skip: &mut usize) -> Option<&'v mut Value> {
+    let Some(rest) = skip.checked_sub(1) else { return Some(value) };
+    *skip = rest;
+    match value {
+        Value::Array(items) => items.iter_mut().find_map(|item| nth(item, skip)),
+        Value::Map(fields) => fields.iter_mut().find_map(|(_, field)| nth(field, skip)),
+        _ => None,
+    }
+}
+
+/// Sets each number in a tree.
+fn fill(value: &mut Value, number: u64) {
+    match value {
+        Value::Array(items) => items.iter_mut().for_each(|item| fill(item, number)),
+        Value::Map(fields) => fields.iter_mut().for_each(|(_, field)| fill(field, number)),
+        Value::Integer(_) => *value = number.into(),
+        _ => {}
+    }
+}
+
+fn change(sample: &mut Value, input: &mut Unstructured<'_>) {
+    let Some(value) = nth(sample, &mut usize::from(next::<u16>(input) % 512)) else { return };
     let (choice, index) = (next::<u8>(input), usize::from(next::<u8>(input)));
     match value {
-        Value::Array(items) if !items.is_empty() => {
-            let index = index % items.len();
-            match choice {
-                255 => drop(items.remove(index)),
-                254 if items.len() < 64 => items.push(items[index].clone()),
-                _ => change(&mut items[index], input),
-            }
-        }
-        Value::Map(fields) if !fields.is_empty() => {
-            let index = index % fields.len();
-            match choice {
-                255 => drop(fields.remove(index)),
-                254 => fields[index].1 = Value::Null,
-                _ => change(&mut fields[index].1, input),
-            }
-        }
+        _ if choice == 255 => *value = Value::Null,
+        _ if choice >= 128 => fill(value, next::<Number>(input).into()),
+        Value::Array(items) if index < items.len() => drop(items.remove(index)),
+        Value::Array(items) if items.len() < 64 => items.extend(items.last().cloned()),
+        Value::Map(fields) if index < fields.len() => drop(fields.remove(index)),
         Value::Bool(flag) => *flag = !*flag,
-        Value::Bytes(bytes) if choice < 200 && index < bytes.len() => bytes[index] = next(input),
+        Value::Bytes(bytes) if choice < 100 && index < bytes.len() => bytes[index] = next(input),
         Value::Bytes(bytes) => bytes.resize(usize::from(next::<u16>(input)) << (choice % 2), 0),
-        Value::Text(text) => *text = next(input),
+        Value::Text(text) => *text = NAMES[index % NAMES.len()].into(),
         _ => *value = u64::from(next::<Number>(input)).into(),
     }
 }
@@ -55,13 +83,17 @@ pub fn take_over(input: &[u8]) {
     let mut input = Unstructured::new(input);
     let choice = next::<u8>(&mut input);
     let (mut sample, mut bytes) = (SAMPLES[usize::from(choice % 2)].clone(), Vec::new());
-    (0..choice / 2 % 16).for_each(|_| change(&mut sample, &mut input));
+    (0..choice / 2 % 4).for_each(|_| change(&mut sample, &mut input));
     ciborium::into_writer(&sample, &mut bytes).unwrap();
     if choice >= 224 {
         let at = usize::from(next::<u16>(&mut input)) % bytes.len();
         bytes[at] = next(&mut input);
     }
-    let Ok((_, Ok(control), _, data, _)) = ciborium::from_reader::<Sample, _>(&bytes[..]) else {
+    resume(&bytes, &mut input);
+}
+
+fn resume(bytes: &[u8], input: &mut Unstructured<'_>) {
+    let Ok((_, Ok(control), _, data, _)) = ciborium::from_reader::<Sample, _>(bytes) else {
         return;
     };
 
@@ -72,8 +104,24 @@ pub fn take_over(input: &[u8]) {
         let _ = (buckets.rates().to_string(), TokenCache::new(buckets, now).quota(now));
     }
     match (control.connection, data.pairs.into_iter().next()) {
-        (Some(connection), _) if next(&mut input) => vhost::fuzz::resume(&connection, &mut input),
-        (_, Some(snapshot)) => worker::fuzz::resume(snapshot, &mut input),
+        (Some(connection), _) if next(input) => vhost::fuzz::resume(&connection, input),
+        (_, Some(snapshot)) => worker::fuzz::resume(snapshot, input),
         _ => {}
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Such numbers overflowed the policy's arithmetic.
+    #[test]
+    fn no_extreme_number_in_the_state_makes_a_worker_panic() {
+        for (node, number) in itertools::iproduct!(0..512, [0, u32::MAX.into(), u64::MAX]) {
+            let (mut sample, mut bytes) = (SAMPLES[1].clone(), Vec::new());
+            nth(&mut sample, &mut { node }).into_iter().for_each(|value| fill(value, number));
+            ciborium::into_writer(&sample, &mut bytes).unwrap();
+            resume(&bytes, &mut Unstructured::new(&[]));
+        }
     }
 }

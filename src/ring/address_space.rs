@@ -150,13 +150,20 @@ impl<'a> AddressSpace<'a> {
     /// After a miss it also records those on the next pages, so that they are asked for together.
     fn translate(&self, address: u64, len: usize, access: Permissions) -> Option<(u64, usize)> {
         let Some(iotlb) = &self.memory.iotlb else { return Some((address, len)) };
-        if let Some((address, mapped)) = iotlb.translate(address, access) {
-            return Some((address, len.min(mapped.try_into().unwrap_or(usize::MAX))));
-        }
-        let others = pages(address, len.min(WINDOW)).skip(1);
-        let others = others.filter(|page| iotlb.translate(*page, access).is_none());
-        self.record([address].into_iter().chain(others).map(|at| Miss::Translation(at, access)));
-        None
+        let look_up = || {
+            let (address, mapped) = iotlb.translate(address, access)?;
+            Some((address, len.min(mapped.try_into().unwrap_or(usize::MAX))))
+        };
+        look_up().or_else(|| {
+            let recorder = self.misses.recorder();
+            look_up().or_else(|| {
+                let others = pages(address, len.min(WINDOW)).skip(1);
+                let others = others.filter(|page| iotlb.translate(*page, access).is_none());
+                let missing = [address].into_iter().chain(others);
+                recorder.record(missing.map(|address| Miss::Translation(address, access)));
+                None
+            })
+        })
     }
 
     fn arrived(&self, slice: GuestSlice<'a>) -> Result<GuestSlice<'a>, Unreachable> {
@@ -171,12 +178,8 @@ impl<'a> AddressSpace<'a> {
         if missing.peek().is_none() {
             return Ok(slice);
         }
-        self.record(missing.map(Miss::Page));
+        self.misses.recorder().record(missing.map(Miss::Page));
         Err(Unreachable::Miss)
-    }
-
-    fn record(&self, mut misses: impl Iterator<Item = Miss>) {
-        misses.all(|miss| self.misses.record(miss));
     }
 }
 

@@ -23,6 +23,7 @@ impl CommandRing<'_> {
     /// If there is none, a kick will come for the next.
     pub fn command(&mut self) -> Option<Vec<u8>> {
         self.0.request_kick(self.0.next_avail(), 1);
+        self.0.refresh();
         let answer_at = self.pop()?;
         let readable = self.0.slices().take(self.0.chains()[0].readable.into());
         let len = readable.map(|slice| slice.len()).sum();
@@ -42,7 +43,7 @@ impl CommandRing<'_> {
 
     /// Takes the next chain, and returns which of its slices is for the answer, if any.
     fn pop(&mut self) -> Option<Option<usize>> {
-        self.0.pop(1);
+        self.0.pop(self.0.chains().is_empty().into());
         let chain = self.0.chains().front()?;
         Some((chain.readable.into()..chain.slices).find(|slice| !self.0.slice(*slice).is_empty()))
     }

@@ -1,8 +1,8 @@
 //! What a ring waits for before it can reach its memory. Its `address_space` records each miss, and
 //! the control thread has it resolved, and then wakes the ring with a kick.
 //!
-//! Invariant: a ring that has recorded a miss is kicked when the next one is resolved, or when one
-//! is given up.
+//! Invariant: a ring that has recorded a miss is kicked when the next one is resolved, or when its
+//! wait is given up.
 
 use std::fs::File;
 use std::io::Write;
@@ -23,20 +23,31 @@ pub enum Miss {
     Page(u64),
 }
 
-#[derive(Debug)]
-struct Pending {
-    miss: Miss,
-    /// When the control thread first saw it, and whether that has asked for it.
-    since: Option<Instant>,
-    requested: bool,
+/// How far the control thread has got with a miss.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Stage {
+    New,
+    Postponed,
+    Requested,
+}
+
+/// The ring's wait for its next chain, or for its own areas.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+enum Wait {
+    #[default]
+    None,
+    /// With the time at which the control thread first saw that.
+    Blocked(Option<Instant>),
+    /// The ring has yet to put itself out of service, for want of this address.
+    GivenUp(u64),
+    Failed,
 }
 
 #[derive(Debug, Default)]
 struct State {
-    pending: Vec<Pending>,
+    pending: Vec<(Miss, Stage)>,
     wants_kick: bool,
-    /// An address whose translation was given up.
-    unanswered: Option<u64>,
+    wait: Wait,
 }
 
 /// The misses of one ring, from its start to its next stop.
@@ -46,68 +57,114 @@ pub struct Misses {
     kick: Option<Arc<File>>,
 }
 
-impl Misses {
-    pub fn new(kick: Option<Arc<File>>) -> Self {
-        Self { state: Mutex::default(), kick }
-    }
+/// While it is held, no miss is resolved. So none is recorded just after its answer has come.
+pub(super) struct Recorder<'a>(MutexGuard<'a, State>);
 
-    /// Returns false if there is no room for further ones.
-    pub(super) fn record(&self, miss: Miss) -> bool {
-        let mut state = self.state();
-        state.wants_kick = true;
-        let is_new = state.pending.iter().all(|pending| pending.miss != miss);
-        if is_new && state.pending.len() < MAX_PENDING {
-            state.pending.push(Pending { miss, since: None, requested: false });
+impl Recorder<'_> {
+    /// Takes as many as it has room for.
+    pub fn record(mut self, misses: impl Iterator<Item = Miss>) {
+        let State { pending, wants_kick, .. } = &mut *self.0;
+        *wants_kick = true;
+        for miss in misses {
+            if pending.len() < MAX_PENDING && pending.iter().all(|(other, _)| *other != miss) {
+                pending.push((miss, Stage::New));
+            }
         }
-        state.pending.len() < MAX_PENDING
+    }
+}
+
+/// The ring's side.
+impl Misses {
+    pub(super) fn recorder(&self) -> Recorder<'_> {
+        Recorder(self.state())
     }
 
     pub(super) fn is_full(&self) -> bool {
         self.state().pending.len() == MAX_PENDING
     }
 
-    pub(super) fn take_unanswered(&self) -> Option<u64> {
-        self.state().unanswered.take()
+    /// That may date from before the ring was last opened.
+    pub(super) fn is_blocked(&self) -> bool {
+        matches!(self.state().wait, Wait::Blocked(_))
     }
 
-    /// Whether the control thread has yet to hear of some.
+    /// The wait goes on until it has once been unblocked, whatever it misses meanwhile.
+    pub(super) fn set_blocked(&self, blocked: bool) {
+        let mut state = self.state();
+        state.wait = match (state.wait, blocked) {
+            (Wait::None | Wait::Failed, true) => Wait::Blocked(None),
+            (Wait::Blocked(_), false) => Wait::None,
+            (unchanged, _) => unchanged,
+        };
+    }
+
+    /// The address for want of which the ring must now go out of service.
+    pub(super) fn take_unanswered(&self) -> Option<u64> {
+        let mut state = self.state();
+        let Wait::GivenUp(address) = state.wait else { return None };
+        state.wait = Wait::Failed;
+        Some(address)
+    }
+
+    /// Whether the control thread has yet to hear of a miss, or of the wait.
     pub fn has_new(&self) -> bool {
-        self.state().pending.iter().any(|pending| pending.since.is_none())
+        let state = self.state();
+        state.wait == Wait::Blocked(None)
+            || state.pending.iter().any(|(_, stage)| *stage == Stage::New)
+    }
+}
+
+/// The control thread's side.
+impl Misses {
+    pub fn new(kick: Option<Arc<File>>) -> Self {
+        Self { state: Mutex::default(), kick }
     }
 
     /// Offers `ask` each miss until it has once returned true for that. Returns whether it has for all.
-    pub fn request(&self, now: Instant, mut ask: impl FnMut(Miss) -> bool) -> bool {
+    pub fn request(&self, mut ask: impl FnMut(Miss) -> bool) -> bool {
         let mut state = self.state();
-        for pending in &mut state.pending {
-            pending.since.get_or_insert(now);
-            pending.requested = pending.requested || ask(pending.miss);
+        for (miss, stage) in
+            state.pending.iter_mut().filter(|(_, stage)| *stage != Stage::Requested)
+        {
+            *stage = if ask(*miss) { Stage::Requested } else { Stage::Postponed };
         }
-        state.pending.iter().all(|pending| pending.requested)
+        state.pending.iter().all(|(_, stage)| *stage == Stage::Requested)
     }
 
-    /// Forgets those that are `resolved`, and has the ring try again.
-    pub fn resolve(&self, resolved: impl Fn(Miss) -> bool) {
+    /// Forgets those that are `resolved`, and has the ring try again. Returns true if it has gone out
+    /// of service for want of them.
+    pub fn resolve(&self, resolved: impl Fn(Miss) -> bool) -> bool {
         let mut state = self.state();
         let count = state.pending.len();
-        state.pending.retain(|pending| !resolved(pending.miss));
-        if state.pending.len() < count {
+        state.pending.retain(|(miss, _)| !resolved(*miss));
+        if state.pending.len() == count {
+            return false;
+        }
+        let failed = state.wait == Wait::Failed;
+        if let Wait::GivenUp(_) | Wait::Failed = state.wait {
+            state.wait = Wait::None;
+        }
+        self.wake(state);
+        failed
+    }
+
+    /// Since when the ring has been blocked. With `restart`, that counts from `now`.
+    pub fn blocked_since(&self, now: Instant, restart: bool) -> Option<Instant> {
+        let Wait::Blocked(since) = &mut self.state().wait else { return None };
+        Some(*since.insert(since.filter(|_| !restart).unwrap_or(now)))
+    }
+
+    /// Has the ring put itself out of service, if it is blocked and lacks a translation.
+    pub fn give_up(&self) {
+        let mut state = self.state();
+        let oldest = state.pending.iter().find_map(|(miss, _)| match miss {
+            Miss::Translation(address, _) => Some(*address),
+            Miss::Page(_) => None,
+        });
+        if let Wait::Blocked(_) = state.wait {
+            (state.wait, state.wants_kick) = (oldest.map_or(Wait::None, Wait::GivenUp), true);
             self.wake(state);
         }
-    }
-
-    /// The address that has waited longest for its translation, and since when.
-    pub fn oldest_translation(&self) -> Option<(u64, Instant)> {
-        self.state().pending.iter().find_map(|pending| match pending.miss {
-            Miss::Translation(address, _) => Some((address, pending.since?)),
-            Miss::Page(_) => None,
-        })
-    }
-
-    /// Has the ring put itself out of service, for want of `address`.
-    pub fn give_up(&self, address: u64) {
-        let mut state = self.state();
-        *state = State { pending: Vec::new(), wants_kick: true, unanswered: Some(address) };
-        self.wake(state);
     }
 
     fn wake(&self, mut state: MutexGuard<'_, State>) {

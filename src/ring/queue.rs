@@ -61,7 +61,10 @@ impl<'a> Ring<'a> {
         let Layout { areas, notifications, table, avail, used } =
             match Layout::find(vring.get_queue(), &context.memory.regions, &mut space) {
                 Ok(layout) => layout,
-                Err(Unreachable::Miss) => return Poll::Pending,
+                Err(Unreachable::Miss) => {
+                    context.misses.set_blocked(true);
+                    return Poll::Pending;
+                }
                 Err(Unreachable::OutsideMemory) => {
                     context.fail(vring, Fault::Layout);
                     return Poll::Ready(None);
@@ -90,11 +93,13 @@ impl<'a> Ring<'a> {
     /// holds may have gone, and those of the one that blocks it may have come.
     #[cold]
     pub fn refresh(&mut self) {
-        let count = self.chains.len() + usize::from(std::mem::take(&mut self.blocked));
+        let was_blocked = std::mem::take(&mut self.blocked) || self.context.misses.is_blocked();
+        let count = self.chains.len() + usize::from(was_blocked);
         self.chains.clear();
         self.slices.clear();
         self.context.check_misses(self.vring);
         self.pop(count);
+        self.context.misses.set_blocked(self.blocked);
     }
 
     /// Whether the next chain waits for its memory. A kick will come when that may have changed.
@@ -178,6 +183,7 @@ impl<'a> Ring<'a> {
     #[cold]
     fn block(&mut self) {
         self.blocked = true;
+        self.context.misses.set_blocked(true);
         let (next, mut unused) = (self.next_avail(), VecDeque::new());
         let count = self.avail_index().wrapping_sub(next).min(LOOK_AHEAD);
         for ahead in (1..count).take_while(|_| !self.context.misses.is_full()) {

@@ -2,6 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
+use super::bounds;
 use super::types::BatchOutcome;
 
 /// Above this mean frame size, a second copy costs more than a system call for each frame.
@@ -19,6 +20,10 @@ pub struct BatchSize {
 }
 
 impl BatchSize {
+    pub fn is_plausible(&self) -> bool {
+        bounds::counts([self.next, self.len, self.added, self.read])
+    }
+
     pub fn complete(&mut self, batch: &BatchOutcome, most: usize) {
         if batch.tap_empty || batch.read > 0 {
             let next = if batch.tap_empty { batch.read } else { 2 * self.next.max(1) };

@@ -8,6 +8,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
+use super::bounds;
 use super::drain_rate::DrainRate;
 use super::types::{LimitMode, Progress};
 
@@ -36,6 +37,11 @@ impl Dql {
         let mut dql = Self { mode, ring_size, ..Self::default() };
         dql.set_limit(if mode == LimitMode::Auto { START } else { 0 });
         dql
+    }
+
+    pub fn is_plausible(&self) -> bool {
+        let slack = self.slack.map_or(0, |(slack, _)| slack);
+        bounds::counts([self.ring_size, self.limit, self.in_ring, slack])
     }
 
     pub fn set_mode(&mut self, mode: LimitMode) {

@@ -4,6 +4,8 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
+use super::bounds;
+
 /// A longer gap is a pause or a stall, and says nothing more about the rate.
 pub const LONGEST_GAP: Duration = Duration::from_millis(100);
 /// The averages follow about this many signs of progress, as TCP's smoothed RTT does.
@@ -20,6 +22,10 @@ pub struct DrainRate {
 }
 
 impl DrainRate {
+    pub fn is_plausible(&self) -> bool {
+        self.gap.max(self.interval()) <= LONGEST_GAP && bounds::counts([self.milliframes])
+    }
+
     pub fn advance(&mut self, elapsed: Duration, congested: bool) {
         self.gap = (self.gap + elapsed).min(LONGEST_GAP);
         self.congested |= congested;
@@ -41,7 +47,9 @@ impl DrainRate {
 
     /// Zero while nothing is known.
     pub fn time_for(self, frames: usize) -> Duration {
-        Duration::from_nanos(self.interval_ns * 1000 * frames as u64 / self.milliframes.max(1))
+        Duration::from_nanos(
+            (self.interval_ns * 1000).saturating_mul(frames as u64) / self.milliframes.max(1),
+        )
     }
 
     pub fn frames_in(self, time: Duration) -> usize {

@@ -8,6 +8,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
+use super::bounds;
 use super::hold_down::HOLD_DOWN;
 use crate::aqm::{FlowLoad, FlowLoads};
 use crate::packet::{Sampling, Signature};
@@ -65,6 +66,16 @@ pub struct Floods {
 }
 
 impl Floods {
+    pub fn is_plausible(&self) -> bool {
+        let is_plausible = |Flood { sampling, load, served, .. }: &Flood| {
+            (1..=Sampling::ALL).contains(&sampling.keep)
+                && bounds::counts([load.arrived, load.served, *served])
+        };
+        self.list.len() <= FlowLoads::default().len()
+            && self.list.iter().all(is_plausible)
+            && bounds::times([self.since_review])
+    }
+
     pub fn list(&self) -> &[Flood] {
         &self.list
     }

@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
+use super::bounds;
 use super::drain_rate::DrainRate;
 use super::hold_down::HOLD_DOWN;
 use super::types::Gso;
@@ -29,6 +30,10 @@ pub struct GsoFallback {
 }
 
 impl GsoFallback {
+    pub fn is_plausible(&self) -> bool {
+        bounds::times([self.congested, self.hold_down]) && bounds::counts([self.segments])
+    }
+
     /// While frames are left in the TAP for a `backlog`, segmenting in the backend gains no rate.
     pub fn advance(
         &mut self,

@@ -32,6 +32,10 @@ impl InFlight {
         Self { ring_size, ends, used: 0, replaced: 0, seen: next, exact: unused }
     }
 
+    pub fn is_plausible(&self) -> bool {
+        self.ring_size <= u16::MAX.into() && self.replaced <= self.used && self.used < u64::MAX / 2
+    }
+
     /// Records a frame that filled `buffers` of the guest's buffers.
     pub fn delivered(&mut self, buffers: u16) {
         // The first buffers, if no observation has seen them, would later pass for replacements.

@@ -18,6 +18,7 @@
 //! policy's: `Notifications::request_kick` settles it.
 
 mod batch_size;
+mod bounds;
 mod dql;
 mod drain_rate;
 mod early_drop;
@@ -107,6 +108,18 @@ impl Policy {
         self
     }
 
+    /// Whether it can be a state that a predecessor has reached by these rules.
+    pub fn is_plausible(&self) -> bool {
+        self.drain_rate.is_plausible()
+            && self.batch_size.is_plausible()
+            && self.dql.is_plausible()
+            && self.poll_timer.is_plausible()
+            && self.oversize.is_plausible()
+            && self.watchdog.is_plausible()
+            && self.gso_fallback.is_plausible()
+            && self.floods.is_plausible()
+    }
+
     /// The guest has a new ring, or none.
     pub fn set_ring(&mut self, ring: RingState) {
         let (delivery, size, event_idx) = match ring {
@@ -117,6 +130,13 @@ impl Policy {
         (self.delivery, self.dql) = (delivery, Dql::new(self.rules.limit, size));
         (self.drain_rate, self.poll_timer) = Default::default();
         self.oversize = Oversize::new(event_idx);
+    }
+
+    /// The guest's buffers may have become usable, although it has posted none.
+    pub fn retry_delivery(&mut self) {
+        if let Delivery::NoBuffers(_) = self.delivery {
+            self.delivery = Delivery::Open;
+        }
     }
 
     /// Runs the queue-wake logic. It follows every batch and every sleep.

@@ -33,6 +33,10 @@ impl Oversize {
         Self { event_idx, ..Self::default() }
     }
 
+    pub fn is_plausible(&self) -> bool {
+        self.waited <= BLIND_GRACE
+    }
+
     pub fn advance(&mut self, elapsed: Duration) {
         self.waited = (self.waited + elapsed).min(BLIND_GRACE);
     }

@@ -8,6 +8,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
+use super::bounds;
 use super::drain_rate::{DrainRate, LONGEST_GAP};
 
 /// The least wait before the limit grows for a refill: above the jitter of a guest's scheduler.
@@ -27,6 +28,10 @@ pub struct PollTimer {
 }
 
 impl PollTimer {
+    pub fn is_plausible(&self) -> bool {
+        bounds::times([self.waited, self.expected])
+    }
+
     pub fn start(&mut self, expected: Duration) {
         (self.waited, self.expected) = (Duration::ZERO, expected.max(MIN_POLL));
     }

@@ -8,6 +8,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
+use super::bounds;
 use super::drain_rate::DrainRate;
 use super::types::{Backlog, Health, Rules};
 use crate::stats::StopReason;
@@ -57,6 +58,10 @@ pub struct Watchdog {
 }
 
 impl Watchdog {
+    pub fn is_plausible(&self) -> bool {
+        bounds::times([self.unserved, self.paused, self.lateness])
+    }
+
     pub fn health(&self) -> Health {
         self.health
     }

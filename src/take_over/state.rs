@@ -203,3 +203,12 @@ pub struct PolicyState {
     /// Of the RX ring, if that runs.
     pub in_flight: Option<InFlight>,
 }
+
+impl PolicyState {
+    pub fn is_plausible(&self) -> bool {
+        let times_fit = self.elapsed.as_secs() <= u32::MAX.into();
+        times_fit
+            && self.policy.is_plausible()
+            && self.in_flight.as_ref().is_none_or(InFlight::is_plausible)
+    }
+}

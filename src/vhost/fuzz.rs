@@ -118,19 +118,53 @@ impl FrontEnd {
         Some(())
     }
 
+    fn send_valid(
+        &mut self,
+        connection: &mut Connection,
+        kind: u8,
+        ring: u8,
+        input: &mut Unstructured<'_>,
+    ) -> Option<()> {
+        valid_messages(kind, ring, input).into_iter().try_for_each(|(request, words)| {
+            let has_memory = matches!(request, SET_MEM_TABLE | ADD_MEM_REG | SET_LOG_BASE);
+            let has_event = matches!(request, SET_VRING_KICK | SET_VRING_CALL | SET_BACKEND_REQ_FD);
+            let files = ((has_memory || has_event).into(), has_memory);
+            self.send(connection, &message(request.into(), kind, &words), files)
+        })
+    }
+
+    /// Offers one on the control ring, as `valid_messages` sets that up.
+    fn give_command(
+        &mut self,
+        connection: &mut Connection,
+        input: &mut Unstructured<'_>,
+    ) -> Option<()> {
+        let (table, buffer, len) = (4 << 12, 0x6000, u64::from(next::<u8>(input) % 12));
+        let descriptors =
+            [buffer, len | 1 << 32 | 1 << 48, buffer + 16, 1 | 2 << 32].map(u64::to_le_bytes);
+        let command = [
+            &next::<[u8; 2]>(input).map(|byte| byte % 8)[..],
+            &u64::from(next::<Number>(input)).to_le_bytes(),
+        ]
+        .concat();
+        let mut used_index = [0; 2];
+        self.memory.read_exact_at(&mut used_index, table + 0x202).ok()?;
+        let avail_index = u16::from_le_bytes(used_index).wrapping_add(1).to_le_bytes();
+        for (bytes, at) in
+            [(descriptors.as_flattened(), table), (&command, buffer), (&avail_index, table + 0x102)]
+        {
+            self.memory.write_all_at(bytes, at).ok()?;
+        }
+        connection.serve_rings(&mut self.device).ok()
+    }
+
     /// One move: mostly a message, and else a write to the guest's memory or a take-over.
     fn step(&mut self, connection: &mut Connection, input: &mut Unstructured<'_>) -> Option<()> {
         let (code, shape) = (next::<u8>(input) % 64, next::<u8>(input));
         let files = (usize::from(shape >> 4 & 3), shape & 0x40 == 0);
         match code {
-            48..60 => valid_messages(input).into_iter().try_for_each(|(request, words)| {
-                let has_memory = matches!(request, SET_MEM_TABLE | ADD_MEM_REG | SET_LOG_BASE)
-                    && words.len() > 1;
-                let has_event =
-                    matches!(request, SET_VRING_KICK | SET_VRING_CALL | SET_BACKEND_REQ_FD);
-                let files = ((has_memory || has_event).into(), has_memory);
-                self.send(connection, &message(request.into(), shape, &words), files)
-            }),
+            48..59 => self.send_valid(connection, next(input), next(input), input),
+            59 => self.give_command(connection, input),
             60 | 61 => {
                 let (at, word) = (next::<u16>(input) % 0x8000, u64::from(next::<Number>(input)));
                 self.memory.write_all_at(&word.to_le_bytes(), at.into()).ok()
@@ -162,6 +196,7 @@ impl FrontEnd {
             }
         }
         connection.summary();
+        connection.update_link(LinkState { up: false, mtu: 9000 });
         self.socket.shutdown(Shutdown::Both).unwrap();
         let mut outcomes =
             (0..=self.sent / 12 + 1).map(|_| connection.serve(&mut self.device).unwrap());
@@ -178,20 +213,22 @@ fn message(code: u32, shape: u8, words: &[u64]) -> Vec<u8> {
 }
 
 /// A run of messages that a real front end might send, which chance would seldom find.
-fn valid_messages(input: &mut Unstructured<'_>) -> Vec<(FrontendReq, Vec<u64>)> {
-    let (choice, ring) = (next::<u8>(input), u64::from(next::<u8>(input) % 5));
+fn valid_messages(
+    kind: u8,
+    ring: u8,
+    input: &mut Unstructured<'_>,
+) -> Vec<(FrontendReq, Vec<u64>)> {
+    let ring = u64::from(ring % 5);
+    let declined = Features::MAC | Features::LOG_ALL | Features::ACCESS_PLATFORM;
     let mut number = || u64::from(next::<Number>(input));
     let (table, half) = (ring << 12, MEMORY / 2 * (ring % 2));
-    match choice % 10 {
+    match kind % 10 {
         0 => vec![
             (GET_FEATURES, vec![]),
             (SET_PROTOCOL_FEATURES, vec![PROTOCOL.bits()]),
             (SET_BACKEND_REQ_FD, vec![]),
         ],
-        1 => vec![(
-            SET_FEATURES,
-            vec![(Features::all() - Features::MAC - Features::LOG_ALL).bits() ^ number()],
-        )],
+        1 => vec![(SET_FEATURES, vec![(Features::all() - declined).bits() ^ number()])],
         2 => vec![(SET_MEM_TABLE, vec![1, 0, MEMORY, 0, 0])],
         3 => vec![(ADD_MEM_REG, vec![0, half, MEMORY / 2, half, half])],
         4 => vec![(REM_MEM_REG, vec![0, half, MEMORY / 2, half, half])],
@@ -205,15 +242,24 @@ fn valid_messages(input: &mut Unstructured<'_>) -> Vec<(FrontendReq, Vec<u64>)> 
         6 => vec![(IOTLB_MSG, vec![number(), number(), number(), 0x200 | number() & 0x103])],
         7 => vec![(POSTCOPY_ADVISE, vec![]), (POSTCOPY_ADVISE, vec![]), (POSTCOPY_LISTEN, vec![])],
         8 => vec![(SET_LOG_BASE, vec![MEMORY, 0])],
-        _ => vec![(GET_CONFIG, vec![number() & 0xff | 4 << 32, 0])],
+        _ => vec![(
+            if ring == 0 { SET_CONFIG } else { GET_CONFIG },
+            vec![number() & 0xff | 4 << 32, 0],
+        )],
     }
 }
 
-/// Sends the messages that `input` describes.
+/// Sends the messages that `input` describes, in half the cases to a device that runs.
 pub fn messages(input: &[u8]) {
-    let (front_end, socket) = FrontEnd::new();
-    let connection = Connection::new(socket, new_session(front_end.pairs)).unwrap();
-    front_end.run(connection, &mut Unstructured::new(input));
+    let (mut input, (mut front_end, socket)) = (Unstructured::new(input), FrontEnd::new());
+    let mut connection = Connection::new(socket, new_session(front_end.pairs)).unwrap();
+    let start = [(0, 0), (1, 0), (2, 0), (5, 0), (5, 1), (5, 4)];
+    let mut steps = start.into_iter().take(if next(&mut input) { start.len() } else { 0 });
+    if steps
+        .all(|(kind, ring)| front_end.send_valid(&mut connection, kind, ring, &mut input).is_some())
+    {
+        front_end.run(connection, &mut input);
+    }
 }
 
 /// Restores a connection with descriptors of the kinds that `saved` names, and goes on with it.

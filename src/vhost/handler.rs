@@ -158,7 +158,7 @@ impl VhostUserBackendReqHandlerMut for Session {
         let base = self.change_ring(index, |ring| Ok(ring.stop()))?;
         // QEMU frees its log when the device stops, and sends a new one at the next start. Until
         // then it also sends no invalidations.
-        if self.rings.iter().all(|ring| ring.kick().is_none()) {
+        if self.rings.are_stopped() {
             self.log = None;
             self.iotlb.invalidate(0..u64::MAX);
         }

@@ -10,6 +10,7 @@ use vhost::{VhostAccess, VhostIotlbType};
 use vm_memory::Permissions;
 
 use super::error::ProtocolError;
+use super::rings::Vring;
 use super::session::Session;
 use crate::ring::Miss;
 
@@ -57,9 +58,16 @@ pub fn miss(address: u64, access: Permissions) -> Body {
 }
 
 impl Session {
-    /// The parts that lie outside shared memory stay unmapped.
-    pub fn update_iotlb(&self, range: &Range<u64>, front_end: u64, permissions: Permissions) {
-        let target = front_end..front_end.saturating_add(range.end - range.start);
+    /// The parts that lie outside shared memory stay unmapped. Returns the rings that have gone out of
+    /// service for want of this.
+    pub fn update_iotlb(
+        &self,
+        range: &Range<u64>,
+        front_end: u64,
+        permissions: Permissions,
+    ) -> Vec<&Vring> {
+        let (target, mut failed) =
+            (front_end..front_end.saturating_add(range.end - range.start), Vec::new());
         for (part, guest) in self.memory.shared_parts(target) {
             let [start, end] = [part.start, part.end].map(|at| range.start + (at - front_end));
             self.iotlb.insert(start..end, guest, permissions);
@@ -67,7 +75,10 @@ impl Session {
                 matches!(miss, Miss::Translation(address, access)
                     if (start..end).contains(&address) && permissions.allow(access))
             };
-            self.rings.misses().for_each(|misses| misses.resolve(answers));
+            let resolve =
+                |ring: &&Vring| ring.misses().is_some_and(|misses| misses.resolve(answers));
+            failed.extend(self.rings.iter().filter(resolve));
         }
+        failed
     }
 }

@@ -172,21 +172,19 @@ impl Message {
         if self.flags & VhostUserHeaderFlag::NEED_REPLY.bits() == 0 {
             return Ok(());
         }
-        reply(socket, self.request, &u64::from(!success).to_ne_bytes(), None)
+        send(socket, &reply(self.request, &u64::from(!success).to_ne_bytes()), None)
     }
 }
 
-/// Fails rather than waits for a front end that does not read. So short a message is never cut.
-pub fn reply(
-    socket: &UnixStream,
-    request: FrontendReq,
-    body: &[u8],
-    file: Option<BorrowedFd<'_>>,
-) -> io::Result<()> {
+pub fn reply(request: FrontendReq, body: &[u8]) -> Vec<u8> {
     let flags = VERSION | VhostUserHeaderFlag::REPLY.bits();
-    let header = [request.into(), flags, body.len().try_into().map_err(io::Error::other)?];
-    let (header, file) = (header.map(u32::to_ne_bytes), file.map(|file| [file.as_raw_fd()]));
-    let parts = [header.as_flattened(), body].map(IoSlice::new);
+    let header = [request.into(), flags, body.len().try_into().expect("no longer than a request")];
+    [header.map(u32::to_ne_bytes).as_flattened(), body].concat()
+}
+
+/// Fails rather than waits for a front end that does not read. Under 32 KiB are never cut.
+pub fn send(socket: &UnixStream, bytes: &[u8], file: Option<BorrowedFd<'_>>) -> io::Result<()> {
+    let (parts, file) = ([IoSlice::new(bytes)], file.map(|file| [file.as_raw_fd()]));
     let rights = file.as_ref().map(|file| ControlMessage::ScmRights(file));
     let flags = MsgFlags::MSG_DONTWAIT | MsgFlags::MSG_NOSIGNAL;
     Ok(sendmsg::<()>(socket.as_raw_fd(), &parts, rights.as_slice(), flags, None).map(drop)?)

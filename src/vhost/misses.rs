@@ -1,8 +1,8 @@
 //! Passes the rings' misses on: a translation is asked of the front end, and a page of the pager.
 //! The connection calls it each time that the control thread has woken.
 //!
-//! Invariant: a translation is given up only when the front end has nothing left to say. A page is
-//! never given up, since a migration may be interrupted for any time.
+//! Invariant: a ring that is blocked is given up only when the front end has nothing left to say,
+//! and never during a post-copy migration, which may be interrupted for any time.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -10,6 +10,7 @@ use std::time::{Duration, Instant};
 use vhost::vhost_user::message::BackendReq;
 
 use super::iommu;
+use super::rings::Vring;
 use super::session::Session;
 use crate::ring::{Miss, Misses};
 use crate::stats::ControlStats;
@@ -28,15 +29,16 @@ impl Session {
     ) -> Option<Instant> {
         let now = Instant::now();
         let serve = |misses: &Arc<Misses>| {
-            let asked_all = misses.request(now, |miss| self.ask(miss, misses, stats));
-            let (address, end) =
-                misses.oldest_translation().map(|(at, since)| (at, since + TIMEOUT)).unzip();
-            if let Some(address) = address.filter(|_| end <= Some(now) && front_end_is_silent()) {
-                misses.give_up(address);
+            let asked_all = misses.request(|miss| self.ask(miss, misses, stats));
+            let patient = self.postcopy.is_listening();
+            let end =
+                misses.blocked_since(now, patient).filter(|_| !patient).map(|at| at + TIMEOUT);
+            if end.is_some_and(|end| end <= now) && front_end_is_silent() {
+                misses.give_up();
             }
             if asked_all { end } else { Some(now + RETRY) }
         };
-        self.rings.misses().filter_map(serve).min()
+        self.rings.iter().filter_map(Vring::misses).filter_map(serve).min()
     }
 
     fn ask(&self, miss: Miss, misses: &Arc<Misses>, stats: &mut ControlStats) -> bool {

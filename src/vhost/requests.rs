@@ -6,7 +6,7 @@
 //! migration for the front end's confirmation of a region.
 
 use std::fs::File;
-use std::os::fd::AsFd;
+use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::net::UnixStream;
 
 use vhost::vhost_user::message::{
@@ -22,7 +22,7 @@ use super::connection::DeviceControl;
 use super::descriptors::notifier;
 use super::error::{Fatal, ProtocolError};
 use super::iommu::IotlbMessage;
-use super::message::{self, Message, Scope};
+use super::message::{self, Message, Scope, reply};
 use super::postcopy::EarlyReplies;
 use super::session::Session;
 use super::{announce, memory};
@@ -126,7 +126,11 @@ impl<D: DeviceControl> Request<'_, D> {
     fn change_iotlb(&mut self) -> Result<()> {
         match IotlbMessage::parse(self.body()?)? {
             IotlbMessage::Update { range, front_end, permissions } => {
-                self.session.update_iotlb(&range, front_end, permissions);
+                // A front end that was only held up gets its rings back.
+                for ring in self.session.update_iotlb(&range, front_end, permissions) {
+                    self.device.pause(Scope::AllPairs)?;
+                    ring.clear_fault();
+                }
                 self.device.stats().iotlb_updates += 1;
             }
             IotlbMessage::Invalidate(range) => {
@@ -144,20 +148,20 @@ impl<D: DeviceControl> Request<'_, D> {
     fn step_postcopy(&mut self) -> Result<Handled> {
         let ([], request) = (self.body()?, self.message.request);
         let Session { postcopy, memory, .. } = self.session;
-        let replied = match request {
+        match request {
             FrontendReq::POSTCOPY_ADVISE => {
-                message::reply(self.socket, request, &[], Some(postcopy.advise()?.as_fd()))
+                send(self.socket, &reply(request, &[]), Some(postcopy.advise()?.as_fd()))?;
             }
             FrontendReq::POSTCOPY_LISTEN => {
                 postcopy.listen(&memory.memory())?;
-                self.message.acknowledge(self.socket, true)
+                self.message.acknowledge(self.socket, true).map_err(VhostError::SocketBroken)?;
             }
             _ => {
                 postcopy.end()?;
-                message::reply(self.socket, request, &0_u64.to_ne_bytes(), None)
+                send(self.socket, &reply(request, &0_u64.to_ne_bytes()), None)?;
             }
-        };
-        Ok(replied.map(|()| Handled::Replied).map_err(VhostError::SocketBroken)?)
+        }
+        Ok(Handled::Replied)
     }
 
     fn set_memory_table(&mut self) -> Result<Handled> {
@@ -173,8 +177,7 @@ impl<D: DeviceControl> Request<'_, D> {
             place.copy_from_slice(self.session.memory.as_mapped(region).as_slice());
         }
         self.session.postcopy.set_confirmed(false);
-        let replied = message::reply(self.socket, self.message.request, &body, None);
-        Ok(replied.map(|()| Handled::Replied).map_err(VhostError::SocketBroken)?)
+        send(self.socket, &reply(self.message.request, &body), None).map(|()| Handled::Replied)
     }
 
     /// A region that comes again keeps its mapping, which the front end knows already.
@@ -187,7 +190,7 @@ impl<D: DeviceControl> Request<'_, D> {
         }
         if !self.session.postcopy.early_replies().is_some_and(EarlyReplies::take) {
             self.session.postcopy.set_confirmed(false);
-            reply_with_region(self.socket, self.session.memory.as_mapped(region))?;
+            send(self.socket, &region_reply(self.session.memory.as_mapped(region)), None)?;
         }
         Ok(Handled::Replied)
     }
@@ -210,18 +213,19 @@ pub fn send_early_replies(
     let Session { postcopy, memory, rings, .. } = session;
     let Some(replies) = postcopy.early_replies() else { return Ok(()) };
     replies.forget();
-    let mut regions = memory.all_as_mapped();
-    if request == FrontendReq::SET_FEATURES && replies.are_due(rings.started_pairs(), regions.len())
-    {
-        regions.try_for_each(|region| reply_with_region(socket, region))?;
+    let regions = memory.all_as_mapped();
+    if request == FrontendReq::SET_FEATURES && replies.are_due(rings.are_stopped(), regions.len()) {
+        send(socket, &Vec::from_iter(regions.flat_map(region_reply)), None)?;
     }
     Ok(())
 }
 
-fn reply_with_region(socket: &UnixStream, region: VhostUserMemoryRegion) -> Result<()> {
-    let body = [&[0; 8], region.as_slice()].concat();
-    let replied = message::reply(socket, FrontendReq::ADD_MEM_REG, &body, None);
-    Ok(replied.map_err(VhostError::SocketBroken)?)
+fn region_reply(region: VhostUserMemoryRegion) -> Vec<u8> {
+    reply(FrontendReq::ADD_MEM_REG, &[&[0; 8], region.as_slice()].concat())
+}
+
+fn send(socket: &UnixStream, bytes: &[u8], file: Option<BorrowedFd<'_>>) -> Result<()> {
+    Ok(message::send(socket, bytes, file).map_err(VhostError::SocketBroken)?)
 }
 
 fn only(files: Vec<File>) -> Result<File> {

@@ -140,8 +140,7 @@ impl<'s> EventLoop<'s> {
     /// Sleeps while the memory of a ring itself cannot be reached.
     fn await_rings(&mut self, config: &PairConfig) -> io::Result<Ready> {
         self.poller.watch_tap(false, false)?;
-        let ready = self.wait(config, true, true)?;
-        self.rx.skip_blocked_time();
+        let ready = self.wait(config, true, [true; 2])?;
         self.handle_events(ready, None, None).map(|()| ready)
     }
 
@@ -200,13 +199,10 @@ impl<'s> EventLoop<'s> {
                 self.poller.watch_tap(wait.tap, awaits_room)?;
             }
 
-            let blocked = rx_blocked || tx.as_ref().is_some_and(|tx| tx.ring().is_blocked());
-            let ready = self.wait(config, sleep, blocked)?;
+            let tx_blocked = tx.as_ref().is_some_and(|tx| tx.ring().is_blocked());
+            let ready = self.wait(config, sleep, [rx_blocked, tx_blocked])?;
             if sleep {
                 spinner.woke();
-            }
-            if rx_blocked {
-                self.rx.skip_blocked_time();
             }
             self.handle_events(ready, guest.as_deref_mut(), tx.as_mut())?;
             if ready.contains(Ready::PAUSE) {
@@ -235,14 +231,24 @@ impl<'s> EventLoop<'s> {
     }
 
     /// Collects the events, and with `sleep` waits for one.
-    fn wait(&mut self, config: &PairConfig, sleep: bool, blocked: bool) -> io::Result<Ready> {
+    fn wait(
+        &mut self,
+        config: &PairConfig,
+        sleep: bool,
+        [rx_blocked, tx_blocked]: [bool; 2],
+    ) -> io::Result<Ready> {
         let mut rings = config.rx.iter().chain(&config.tx);
         if config.memory.can_miss() && rings.any(|ring| ring.misses.has_new()) {
             self.shared.report_misses();
         }
-        let start = blocked.then(Instant::now);
+        let start = (rx_blocked || tx_blocked).then(Instant::now);
         let ready = self.poller.wait(sleep)?;
-        start.iter().for_each(|start| self.shared.stats.blocked_ns.add_time(start.elapsed()));
+        if let Some(time) = start.map(|start| start.elapsed()) {
+            self.shared.stats.blocked_ns.add_time(time);
+            if rx_blocked {
+                self.rx.skip_blocked_time(time);
+            }
+        }
         Ok(ready)
     }
 

@@ -10,8 +10,10 @@
 
 #[derive(Clone, Copy, Debug, Default)]
 pub struct EarlyReplies {
-    /// The pairs that have sent POSTCOPY_ADVISE, and the last that has had its replies.
+    /// The pairs that have sent POSTCOPY_ADVISE, the one that is being started, and the last that has
+    /// had its replies.
     pairs: usize,
+    starting: usize,
     last_served: usize,
     /// The requests that may still come, although they have been answered.
     answered: usize,
@@ -22,11 +24,13 @@ impl EarlyReplies {
         Self { pairs: self.pairs.saturating_add(1), ..self }
     }
 
-    /// Whether a SET_FEATURES is the first of a further pair, when so many are `started`.
-    pub fn are_due(&mut self, started: usize, regions: usize) -> bool {
-        let due = started < self.pairs && started > self.last_served;
+    /// Whether a SET_FEATURES is the first of a further pair. It is the first pair's if no ring is
+    /// started, and otherwise the next one's, even if the guest has no rings for that.
+    pub fn are_due(&mut self, is_first_pair: bool, regions: usize) -> bool {
+        self.starting = if is_first_pair { 0 } else { self.starting.saturating_add(1) };
+        let due = self.starting < self.pairs && self.starting > self.last_served;
         if due {
-            (self.last_served, self.answered) = (started, regions);
+            (self.last_served, self.answered) = (self.starting, regions);
         }
         due
     }

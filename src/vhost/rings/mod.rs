@@ -10,14 +10,12 @@ mod state;
 mod vring;
 
 use std::ops::Index;
-use std::sync::Arc;
 
 use state::Event;
 pub use state::State;
 pub use vring::{Common, Part, Vring};
 
 use super::error::ProtocolError;
-use crate::ring::Misses;
 
 /// The RX and the TX ring of the first pair. No driver goes without them (virtio 1.2, 5.1.2), so
 /// they stand for the whole device.
@@ -43,14 +41,9 @@ impl Rings {
         self.rings.iter()
     }
 
-    /// Those of each started ring.
-    pub fn misses(&self) -> impl Iterator<Item = &Arc<Misses>> {
-        self.rings.iter().filter_map(|ring| Some(&ring.started.as_ref()?.misses))
-    }
-
-    /// How many of the first pairs have their kick descriptors.
-    pub fn started_pairs(&self) -> usize {
-        self.rings.iter().take_while(|ring| ring.kick().is_some()).count() / 2
+    /// Whether the front end has started none, or has stopped all again.
+    pub fn are_stopped(&self) -> bool {
+        self.rings.iter().all(|ring| ring.kick().is_none())
     }
 
     pub fn have_run(&self) -> bool {

@@ -85,7 +85,7 @@ pub struct Layout {
 pub(super) struct Started {
     id: RingId,
     pub queue: VringMutex,
-    pub misses: Arc<Misses>,
+    misses: Arc<Misses>,
     layout: (u16, [u64; 3]),
 }
 
@@ -113,6 +113,11 @@ impl Vring {
 
     pub fn kick(&self) -> Option<&Arc<File>> {
         self.kick.as_ref()
+    }
+
+    /// It has them while it is started.
+    pub fn misses(&self) -> Option<&Arc<Misses>> {
+        self.started.as_ref().map(|started| &started.misses)
     }
 
     /// Whether it has none of its own parts.
@@ -216,7 +221,7 @@ impl Vring {
     }
 
     /// Gives a ring that was put out of service another chance.
-    pub(super) fn clear_fault(&self) {
+    pub fn clear_fault(&self) {
         self.started.iter().for_each(|started| started.queue.set_queue_ready(true));
     }
 

@@ -114,7 +114,7 @@ impl<'s> Pair<'s> {
                     let len = usize::from(next::<u16>(input) >> (next::<u8>(input) % 16));
                     let mut frame = vec![0; HEADER_LEN + len];
                     frame[..2].copy_from_slice(&next::<[u8; 2]>(input));
-                    let _ = host.send(&frame);
+                    (0..=next::<u8>(input) % 8).for_each(|_| _ = host.send(&frame));
                     rx.tap_became_readable();
                 }
                 2 | 3 => guest.watch(|| {
@@ -124,7 +124,7 @@ impl<'s> Pair<'s> {
                     rx.poll(tap, receiver.as_mut()).unwrap();
                     if let Some(receiver) = &mut receiver {
                         receiver.request_kick(rx.sleep().kick);
-                        receiver.ring().is_blocked().then(|| rx.skip_blocked_time());
+                        receiver.ring().is_blocked().then(|| rx.skip_blocked_time(Duration::ZERO));
                     }
                     tx.iter_mut().for_each(Tx::tap_became_writable);
                     tx.iter_mut().for_each(|tx| _ = tx.poll(tap).unwrap());
@@ -144,8 +144,9 @@ impl<'s> Pair<'s> {
                     [start, end] => guest.invalidate(start..end),
                 },
                 7 if next::<u8>(input) < 3 => {
-                    guest.rings[usize::from(next::<u8>(input) % 3)].misses.give_up(0)
+                    guest.rings[usize::from(next::<u8>(input) % 3)].misses.give_up()
                 }
+                8..12 => guest.post(input),
                 _ => guest.scribble(input),
             }
         }
@@ -172,7 +173,9 @@ pub fn resume(snapshot: WorkerSnapshot, input: &mut Unstructured<'_>) {
     stats.assign(&snapshot.stats);
     let mut pair = Pair::new(input, &stats);
     pair.rx.restore_snapshot(snapshot.frames.iter(), snapshot.policy_state);
-    pair.rx.poll(&mut pair.tap, None).unwrap();
+    // Ordinary traffic comes first: four buffers, four frames, and a turn.
+    let round = [&[8, 0, 3, 0, 0, 6][..], &[0, 60, 0, 0, 0, 0, 3], &[2]].concat();
+    pair.run(&mut Unstructured::new(&round.repeat(3)));
     pair.run(input);
     pair.rx.take_snapshot();
 }

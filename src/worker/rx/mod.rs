@@ -14,7 +14,7 @@ mod source;
 mod waiting;
 
 use std::io;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 pub use guest::Guest;
 use metrics::Metrics;
@@ -57,8 +57,6 @@ pub struct Rx<'s> {
     /// When the policy last decided, and whether the TAP has been reported readable since.
     decided: Instant,
     tap_readable: bool,
-    /// The ring has been blocked since, so buffers may have come that its index does not show as new.
-    was_blocked: bool,
     /// What the last turn ended on, and a change that the control thread has yet to be told.
     sleep: Sleep,
     status: Status,
@@ -81,7 +79,6 @@ impl<'s> Rx<'s> {
             stats,
             decided: Instant::now(),
             tap_readable: false,
-            was_blocked: false,
             sleep: Sleep::default(),
             status: Status::default(),
             status_changed: false,
@@ -113,12 +110,10 @@ impl<'s> Rx<'s> {
     /// Returns no budget at the end of a turn, and notes the rest of the decision then.
     fn decide(&mut self, mut guest: Option<&mut Guest<'_>>, yields: bool) -> Option<Budget> {
         let now = Instant::now();
-        let mut progress = guest.as_deref_mut().map(Guest::progress).unwrap_or_default();
-        progress.refilled |= guest.is_some() && std::mem::take(&mut self.was_blocked);
         let seen = Observation {
             elapsed: now - std::mem::replace(&mut self.decided, now),
             tap_readable: std::mem::take(&mut self.tap_readable),
-            progress,
+            progress: guest.as_deref_mut().map(Guest::progress).unwrap_or_default(),
             rate: self.tokens.bits_per_second(),
             quota: self.tokens.quota(now).map_err(|due| due - now),
         };
@@ -166,9 +161,10 @@ impl<'s> Rx<'s> {
         self.tap_readable = true;
     }
 
-    /// The ring has been blocked until now. For the policy, that has taken no time.
-    pub fn skip_blocked_time(&mut self) {
-        (self.decided, self.was_blocked) = (Instant::now(), true);
+    /// The ring has just been blocked for `time`. For the policy that takes none.
+    pub fn skip_blocked_time(&mut self, time: Duration) {
+        self.decided += time.min(self.decided.elapsed());
+        self.policy.retry_delivery();
     }
 
     /// The guest's health and the settings for the TAP, if they have changed since the last call.
@@ -227,7 +223,7 @@ impl<'s> Rx<'s> {
     }
 
     /// Takes such frames, when none waits. For the policy, no time has passed since
-    /// `take_snapshot`.
+    /// `take_snapshot`. A state that it cannot have had costs only what it has learnt.
     pub fn restore_snapshot(
         &mut self,
         frames: impl Iterator<Item = impl AsRef<[u8]>>,
@@ -235,7 +231,9 @@ impl<'s> Rx<'s> {
     ) {
         let now = Instant::now();
         frames.for_each(|frame| self.waiting.push(frame.as_ref(), now));
-        if let Some(PolicyState { policy, elapsed, in_flight }) = policy_state {
+        if let Some(PolicyState { policy, elapsed, in_flight }) =
+            policy_state.filter(PolicyState::is_plausible)
+        {
             (self.policy, self.ring) = (policy.with_rules(self.rules), None);
             (self.in_flight, self.metrics.gauges) = (in_flight, self.policy.gauges());
             self.decided = now.checked_sub(elapsed).unwrap_or(now);

@@ -77,6 +77,7 @@ impl<'a> Tx<'a> {
     pub fn poll(&mut self, tap: &mut QueueIo) -> io::Result<Turn> {
         let mut total = Work::default();
         self.count_wait();
+        self.deadline = None;
         while self.blocked.is_none() && !total.ends_turn() {
             let Some(sender) = self.next_batch() else { break };
             self.ring.suppress_kicks();

@@ -1,5 +1,7 @@
 //! What a leak would make grow.
 
+use std::process::Command;
+
 use rig::Backend;
 
 #[derive(Clone, Copy, Debug)]
@@ -10,6 +12,14 @@ pub struct Footprint {
 }
 
 impl Footprint {
+    /// Once glibc has freed a large block, it keeps others of that size for reuse: 300 KiB for each
+    /// pair that has had a fair queue. That would look like a leak, and a fixed threshold prevents it.
+    pub fn measurable_backend() -> Command {
+        let mut command = Backend::command();
+        command.env("MALLOC_MMAP_THRESHOLD_", "65536");
+        command
+    }
+
     pub fn of(backend: &Backend) -> Self {
         Self {
             kib: backend.own_memory() >> 10,

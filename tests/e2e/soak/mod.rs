@@ -32,7 +32,7 @@ use options::{Options, RATES};
 
 on_both_engines!(random_faults_lose_nothing_unexplained[Backpressure],);
 
-/// The runs that have upgrades. The first starts with the defaults.
+/// The runs that have upgrades. The first starts with the defaults, and the last has an IOMMU.
 const RUNS: u64 = 4;
 const LONGEST: u32 = 9100;
 /// The most frames in each direction of a round. The qdisc holds them all.
@@ -45,9 +45,10 @@ fn setting(name: &str, default: u64) -> u64 {
     std::env::var(name).map_or(default, |value| value.parse().expect(name))
 }
 
-fn random_driver(random: &mut Rng, pairs: usize) -> Driver {
+fn random_driver(random: &mut Rng, pairs: usize, iommu: u64) -> Driver {
     let optional = [VERSION_1, MRG_RXBUF, EVENT_IDX, INDIRECT_DESC];
-    let features = PROTOCOL_FEATURES | optional.into_iter().filter(|_| random.bool()).sum::<u64>();
+    let features =
+        PROTOCOL_FEATURES | iommu | optional.into_iter().filter(|_| random.bool()).sum::<u64>();
     let small = features & MRG_RXBUF != 0 && random.bool();
     Driver {
         features,
@@ -138,7 +139,11 @@ impl Soak<'_> {
                 self.guest.tx.iter_mut().for_each(rig::Tx::drain);
                 self.guest.stop();
                 self.guest.collect(&mut self.received);
-                let driver = random_driver(&mut self.random, self.pairs);
+                let driver = random_driver(
+                    &mut self.random,
+                    self.pairs,
+                    self.guest.driver.features & ACCESS_PLATFORM,
+                );
                 if matches!(fault, Reset) {
                     self.guest.reset(driver);
                 } else {
@@ -270,10 +275,12 @@ fn run(host: &Host, mut random: Rng, (frames, faults): (u64, u64), number: u64) 
         options[0] = Options::defaults(pairs);
     }
     let qdisc = if number == 0 { "" } else { "--qdisc pfifo" };
-    let backend = Backend::start(host, &format!("{} {qdisc}", options[0].words));
+    let command = if upgrades { Backend::command() } else { Footprint::measurable_backend() };
+    let backend = Backend::start_as(command, host, TAP, &format!("{} {qdisc}", options[0].words));
+    let iommu = if number == RUNS - 1 { ACCESS_PLATFORM } else { 0 };
     let mut soak = Soak {
         host,
-        guest: Guest::with(&backend, random_driver(&mut random, pairs)),
+        guest: Guest::with(&backend, random_driver(&mut random, pairs, iommu)),
         backend,
         wire: Wire::duplex(TAP).unlimited(),
         random,

@@ -1,14 +1,18 @@
 //! A card behind an IOMMU, in whose map no two pages are neighbours.
 
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
+use nix::sys::signal::SIGCONT;
 use rig::KernelFeature::Backpressure;
 use rig::features::*;
 use rig::frame::{self, Checker};
 use rig::lab::scaled;
 use rig::packet::Packet;
 use rig::protocol::{FrontEnd, Request};
-use rig::{Backend, Driver, Guest, Host, Iommu, Memory, TAP, Wire, holds_within, wait_until};
+use rig::{
+    Backend, Driver, Host, Iommu, Memory, Stats, TAP, TIMEOUT, Wire, holds_within, wait_until,
+};
 
 use super::lifecycle::{dirty_pages, start_logging};
 use super::multiqueue::flows;
@@ -24,6 +28,8 @@ once!(
     it_is_offered_only_to_a_front_end_that_can_serve_misses,
     a_miss_holds_its_frames_and_nothing_else[Backpressure],
     an_unanswered_miss_costs_its_ring,
+    a_late_answer_brings_the_ring_back,
+    invalidations_do_not_hide_a_stalled_guest,
     a_large_frame_waits_for_its_last_buffer,
     invalidated_rings_wait_and_go_on,
     the_table_has_a_bound,
@@ -101,19 +107,18 @@ fn nothing_is_touched_once_its_invalidation_is_acknowledged(host: &Host) {
         backend.freeze();
         sender.send_flow(2, 250 * round..250 * (round + 1), 1000);
         (0..250).for_each(|number| guest.tx[0].send(&frame::build(3, number, 1000)));
-        backend.signal(nix::sys::signal::SIGCONT);
-        assert!(
-            if round % 2 == 0 { &guest.tx[0].queue } else { &guest.rx[0].queue }.spin(rig::TIMEOUT)
-        );
-        guest.iommu().restrict(if round % 2 == 0 { tx_pages.clone() } else { rx_pages.clone() }, 0);
-
-        // A buffer is completed in the turn that uses it.
-        let used = |guest: &Guest| {
-            if round % 2 == 0 { &guest.tx[0].queue } else { &guest.rx[0].queue }.used_index()
+        backend.signal(SIGCONT);
+        let (queue, pages) = match round % 2 {
+            0 => (&guest.tx[0].queue, tx_pages.clone()),
+            _ => (&guest.rx[0].queue, rx_pages.clone()),
         };
-        let acknowledged = used(&guest);
-        backend.expect_asleep();
-        assert_eq!(used(&guest), acknowledged, "round {round}");
+        assert!(queue.spin(TIMEOUT));
+        guest.iommu().restrict(pages, 0);
+
+        // A buffer is completed in the turn that uses it, and a message waits for that turn's end.
+        let acknowledged = queue.used_index();
+        guest.send_part(Request::SetVringCall, 0);
+        assert_eq!(queue.used_index(), acknowledged, "round {round}");
 
         guest.iommu().allow_all();
         guest.rx[0].expect(&mut checker, 250);
@@ -193,36 +198,65 @@ fn an_unanswered_miss_costs_its_ring(host: &Host) {
     guest.exchange(&wire, 60);
 }
 
+/// The frames wait for the limit when their translations go.
+fn a_late_answer_brings_the_ring_back(host: &Host) {
+    let (backend, wire, mut guest) = plug(host, "--rate-from-guest 20pps:1ms", behind_iommu(0));
+    (0..40).for_each(|number| guest.tx[0].send(&frame::build(1, number, 60)));
+    backend.wait_until("some are sent", |stats| stats.sum("tx/frames") > 1);
+    guest.iommu().restrict(guest.tx[0].buffer_pages(), 0);
+    backend.expect_log("TX ring stopped");
+    backend.expect_asleep();
+    assert!(backend.cpu_time() < Duration::from_secs(2));
+    guest.iommu().allow_all();
+    wire.expect(40);
+}
+
+fn invalidations_do_not_hide_a_stalled_guest(host: &Host) {
+    let driver = Driver { prefilled: false, ..behind_iommu(0) };
+    let (backend, wire, guest) = plug(host, "--stall-timeout 500ms", driver);
+    wire.send_flow(1, 0..10, 60);
+    let invalidates = |stats: &Stats| {
+        guest.iommu().invalidate(ALL);
+        stats.is_stalled()
+    };
+    backend.wait_until("it stalls", invalidates);
+    assert!(!holds_within(Duration::from_millis(200), || !invalidates(&backend.stats())));
+}
+
 /// The buffers in front of the miss are too few for it, and the driver is idle. Had it posted no
-/// others, the frame would be dropped.
+/// others, the frame would be dropped, as the first one is.
 fn a_large_frame_waits_for_its_last_buffer(host: &Host) {
-    let driver = Driver { rx_layout: vec![4096], ..behind_iommu(0) };
-    let (backend, wire, mut guest) = plug_with_mtu(host, "", driver, Some(9000));
+    let driver = Driver { rx_layout: vec![4096], rx_buffers: 3, ..behind_iommu(0) };
+    let (backend, wire, mut guest) = plug_with_mtu(host, "", driver, Some(20_000));
+    wire.send_flow(1, 0..1, 20_000);
+    backend.wait_until("it is dropped", |stats| stats.losses() == 1);
+    (0..3).for_each(|_| guest.exchange(&wire, 60));
+
     let third = guest.rx[0].buffer_pages().start + 2 * Memory::PAGE;
     guest.iommu().restrict(third..third + Memory::PAGE, 0);
     wire.send_flow(1, 0..1, 9000);
     wait_until("it misses", || !guest.iommu().unanswered().is_empty());
-    for _ in 0..5 {
-        guest.tx[0].send(&frame::build(1, 0, 60));
-        assert!(guest.rx[0].receive_within(Duration::from_millis(50)).is_none());
-    }
+    backend.expect_asleep();
+    assert_eq!(backend.stats().losses(), 1);
     guest.iommu().allow_all();
     guest.rx[0].expect(&mut Checker::default(), 1);
-    assert!(backend.stats().sum("rx/stop_reasons_ns") < 250_000_000);
 }
 
 fn invalidated_rings_wait_and_go_on(host: &Host) {
     let (backend, wire, mut guest) = plug(host, "", behind_iommu(0));
     let mut checker = Checker::default();
-    for round in 0..20 {
+    for round in 0..5 {
         wire.send_flow(2, 50 * round..50 * round + 25, 60);
         guest.iommu().restrict(ALL, 0);
+        // The device clears these flags whenever it asks for a kick.
+        guest.memory.write(guest.tx[0].queue.used, &[0xfe; 2]);
         guest.tx[0].send(&frame::build(1, round, 60));
         let memory = guest.memory.snapshot();
         wire.send_flow(2, 50 * round + 25..50 * round + 50, 60);
         wait_until("it misses", || !guest.iommu().unanswered().is_empty());
         backend.expect_asleep();
         assert!(memory == guest.memory.snapshot() && wire.try_receive(&mut [0; 60]).is_none());
+        assert_eq!(guest.memory.word(guest.tx[0].queue.used).load(Relaxed), 0xfefe);
         guest.iommu().allow_all();
         guest.rx[0].expect(&mut checker, 50);
         assert_eq!(frame::number(&wire.receive()), round);

@@ -1,5 +1,6 @@
 //! A post-copy migration to the backend, in which pages come only when it faults on them.
 
+use std::os::fd::AsFd;
 use std::time::Duration;
 
 use nix::sys::signal::SIGTERM;
@@ -19,6 +20,7 @@ once!(
     a_missing_page_holds_only_its_ring[Backpressure],
     a_take_over_is_refused_until_the_end,
     a_failed_migration_leaves_nothing_behind,
+    each_further_pair_of_qemu_gets_its_replies_once,
     it_needs_no_privilege,
     it_is_not_offered_without_userfaultfd,
     a_step_out_of_turn_costs_the_connection,
@@ -139,6 +141,28 @@ fn a_failed_migration_leaves_nothing_behind(host: &Host) {
     backend.signal(SIGTERM);
     assert_eq!(backend.wait().code(), Some(0));
     assert!(failed.iter().all(Postcopy::missing_pages_are_untouched));
+}
+
+/// The guest has rings only for the first of four pairs. QEMU 7.2 would send the region again for
+/// each, and later ones only await the reply.
+fn each_further_pair_of_qemu_gets_its_replies_once(host: &Host) {
+    let (_backend, wire, mut guest) = plug(host, "--queue-pairs 4", Driver::default());
+    guest.stop();
+    let mut migration = (0..4).map(|_| Postcopy::advise(&guest, &[])).last().unwrap();
+    migration.listen(&guest, 1 << 30, Request::AddMemReg);
+    let (front_end, low) = (&guest.front_end, [0, 0, 1 << 30, Memory::FRONT_END_BASE, 0]);
+    for repeats in [false, true, false] {
+        front_end.send(Request::SetFeatures, &[MODERN], &[]);
+        if repeats {
+            front_end.send(Request::AddMemReg, &low, &[guest.memory.file.as_fd()]);
+        }
+        let starts = [(); 2].map(|()| front_end.reply_body(Request::AddMemReg)[8..16].to_vec());
+        assert_eq!(starts, [0_u64, 1 << 30].map(u64::to_ne_bytes));
+    }
+    front_end.send(Request::SetFeatures, &[MODERN], &[]);
+    front_end.sync();
+    migration.end(&guest);
+    guest.exchange(&wire, 60);
 }
 
 fn it_needs_no_privilege(host: &Host) {

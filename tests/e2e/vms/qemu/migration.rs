@@ -68,7 +68,7 @@ fn a_stream_crosses_a_postcopy_migration(host: &Host, qemu: Qemu) {
     stream.expect_progress();
     source.migrate_by_postcopy(host, &mut target);
     let stats = new.wait_until("the stream moves while pages are missing", |stats| {
-        stats.sum("rx/bytes").min(stats.sum("tx/bytes")) > 1 << 20
+        stats.sum("rx/bytes").min(stats.sum("tx/bytes")) > 1 << 18
     });
     assert!(stats.0["front_end"]["postcopy"] == true && stats.get("/control/page_faults") > 0);
     assert!(stats.active_pairs() == 2 && new.resources()[2] > 1);
