@@ -63,6 +63,12 @@ impl GuestSlice<'_> {
     }
 
     #[inline]
+    fn part(self, address: u64, len: usize) -> Option<Self> {
+        let offset = usize::try_from(address.wrapping_sub(self.address)).ok()?;
+        Some(Self { address, bytes: self.bytes.subslice(offset, len).ok()? })
+    }
+
+    #[inline]
     fn at_most(self, len: usize) -> Self {
         Self { bytes: self.bytes.subslice(0, len).unwrap_or(self.bytes), ..self }
     }
@@ -89,16 +95,16 @@ impl<'a> AddressSpace<'a> {
         Self { memory, misses, recent: GuestSlice::empty() }
     }
 
-    /// The `len` bytes at `address`, if they are in one piece.
+    /// The `len` bytes at `address`, if they are in one region, and no address can miss.
     #[inline]
-    pub fn slice(
-        &mut self,
-        address: u64,
-        len: usize,
-        access: Permissions,
-    ) -> Option<GuestSlice<'a>> {
-        let rest = self.recent.rest(address).or_else(|| self.search(address, len, access).ok())?;
-        Some(GuestSlice { bytes: rest.bytes.subslice(0, len).ok()?, ..rest })
+    pub fn direct_slice(&mut self, address: u64, len: usize) -> Option<GuestSlice<'a>> {
+        self.recent.part(address, len).or_else(|| self.enter_region(address)?.part(address, len))
+    }
+
+    #[cold]
+    fn enter_region(&mut self, address: u64) -> Option<GuestSlice<'a>> {
+        self.recent = self.region(address).filter(|_| !self.memory.can_miss())?;
+        Some(self.recent)
     }
 
     /// As many of the `len` bytes at `address` as are in one piece.

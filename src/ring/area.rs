@@ -84,6 +84,12 @@ impl<'a, T: ByteValued + Default> Array<'a, T> {
         &self.area
     }
 
+    /// All entries, if they are in one piece.
+    #[inline]
+    pub fn whole(&self) -> Option<VolatileArrayRef<'a, T>> {
+        (self.first.len() == self.len).then_some(self.first)
+    }
+
     #[inline]
     pub fn get(&self, index: usize) -> Option<T> {
         if index < self.first.len() {

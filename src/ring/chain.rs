@@ -146,10 +146,10 @@ impl<'a> Walker<'a> {
         })
     }
 
-    /// The chain at `head`, if it is a good one with a single descriptor.
+    /// The chain that starts with `first`, if it is a good one with no other descriptor.
     #[inline]
-    pub fn single(&mut self, head: u16) -> Option<Single<'a>> {
-        Some(Single { head, bytes: self.whole_chain(&self.descriptor(head)?)?.bytes })
+    pub fn single(&mut self, head: u16, first: RawDescriptor) -> Option<Single<'a>> {
+        Some(Single { head, bytes: self.whole_chain(&descriptor(first))?.bytes })
     }
 
     #[inline]
@@ -161,14 +161,15 @@ impl<'a> Walker<'a> {
     #[inline]
     fn whole_chain(&mut self, descriptor: &Descriptor) -> Option<GuestSlice<'a>> {
         let (flags, len) = (u32::from(descriptor.flags()), descriptor.len() as usize);
-        let access = match self.access {
-            Access::Read if flags == 0 => Permissions::Read,
-            Access::Write(least) if flags == VRING_DESC_F_WRITE && len >= least => {
-                Permissions::Write
-            }
-            _ => return None,
+        let suits = match self.access {
+            Access::Read => flags == 0,
+            Access::Write(least) => flags == VRING_DESC_F_WRITE && len >= least,
+            Access::Both => false,
         };
-        let slice = self.space.slice(descriptor.addr().0, len, access);
+        if !suits {
+            return None;
+        }
+        let slice = self.space.direct_slice(descriptor.addr().0, len);
         slice.filter(|slice| !self.areas.overlap(*slice))
     }
 

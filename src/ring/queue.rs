@@ -204,7 +204,7 @@ impl<'a> Ring<'a> {
         &mut self,
         count: usize,
         singles: &mut Vec<Single<'a>>,
-        mut suits: impl FnMut(&Single<'a>) -> bool,
+        suits: impl Fn(&Single<'a>) -> bool,
     ) -> bool {
         singles.clear();
         let available = self.avail_index().wrapping_sub(self.next_used);
@@ -213,12 +213,17 @@ impl<'a> Ring<'a> {
         if !self.chains.is_empty() || writes_log || !in_service {
             return false;
         }
-        let (avail, mask, next) = (&self.avail, self.mask(), usize::from(self.next_used));
+        let (Some(avail), Some(table), Some(_)) =
+            (self.avail.whole(), self.walker.table.whole(), self.used.whole())
+        else {
+            return false;
+        };
+        let (mask, next) = (avail.len() - 1, usize::from(self.next_used));
         for index in next..next + count.min(available.into()) {
-            let single = avail.get(index & mask).and_then(|head| self.walker.single(head));
-            let Some(single) = single.filter(&mut suits) else {
-                return false;
-            };
+            let head = avail.load(index & mask);
+            let first = (usize::from(head) < table.len()).then(|| table.load(head.into()));
+            let single = first.and_then(|first| self.walker.single(head, first));
+            let Some(single) = single.filter(&suits) else { return false };
             singles.push(single);
         }
         true
@@ -227,9 +232,10 @@ impl<'a> Ring<'a> {
     /// Completes the first of those, each with its head and the bytes written to it.
     #[inline]
     pub fn complete_singles(&mut self, singles: impl Iterator<Item = (u16, usize)>) {
-        let (used, mask, mut next) = (&self.used, self.mask(), self.next_used);
+        let Some(used) = self.used.whole() else { return };
+        let (mask, mut next) = (used.len() - 1, self.next_used);
         for (head, written) in singles {
-            used.set(usize::from(next) & mask, used_element(head, written));
+            used.store(usize::from(next) & mask, used_element(head, written));
             next = next.wrapping_add(1);
         }
         self.next_used = next;

@@ -8,7 +8,7 @@ use nix::errno::Errno;
 use vm_memory::VolatileSlice;
 
 /// The bytes that one request moved.
-pub type Outcome = Result<usize, Errno>;
+pub type Outcome = Result<u32, Errno>;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Direction {
@@ -51,6 +51,6 @@ impl Request {
         let result = unsafe {
             libc::syscall(calls[direction as usize], libc::c_long::from(fd), pointer, len)
         };
-        usize::try_from(result).map_err(|_| Errno::last())
+        u32::try_from(result).map_err(|_| Errno::last())
     }
 }

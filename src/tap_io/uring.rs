@@ -98,7 +98,7 @@ impl Uring {
             for completion in self.ring.completion() {
                 let index = usize::try_from(completion.user_data()).expect("an index of ours");
                 let result = completion.result();
-                outcomes[index] = usize::try_from(result).map_err(|_| Errno::from_raw(-result));
+                outcomes[index] = u32::try_from(result).map_err(|_| Errno::from_raw(-result));
                 pending -= 1;
             }
         }

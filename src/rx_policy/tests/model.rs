@@ -322,7 +322,7 @@ impl World {
         let mut bytes = Vec::new();
         ciborium::into_writer(&(&self.policy, &self.in_flight), &mut bytes).unwrap();
         let (policy, in_flight): (Policy, _) = ciborium::from_reader(&bytes[..]).unwrap();
-        assert!(policy.is_plausible() && self.in_flight.is_plausible());
+        assert!(policy.is_plausible() && self.in_flight.iter().all(InFlight::is_plausible));
         assert_eq!(
             (&policy.with_rules(setting.rules), &in_flight),
             (&self.policy, &self.in_flight)

@@ -27,7 +27,7 @@ const HEADERS: [u8; 42] = *b"\x02\0\0\0\0\x01\x02\0\0\0\0\x02\x08\0\
     \x45\0\0\x2e\0\0\x40\0\x40\x11\xb6\xbb\xc0\0\x02\x02\xc0\0\x02\x01\
     \0\x07\0\x07\0\x1a\x84\x2f";
 /// What the IOMMU maps at a time: so little that the areas of a ring are in several pieces.
-const GRANULE: u64 = 0x100;
+pub const GRANULE: u64 = 0x100;
 /// So many granules are watched for writes that the IOMMU has not allowed.
 const WATCHED: usize = 64;
 

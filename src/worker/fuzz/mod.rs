@@ -16,7 +16,7 @@ use arbitrary::Unstructured;
 use vhost_user_backend::VringT;
 use vm_memory::MmapRegion;
 
-use self::guest::FuzzedGuest;
+use self::guest::{FuzzedGuest, GRANULE};
 use super::rx::Rx;
 use super::tx::Tx;
 use super::{Format, PairConfig};
@@ -139,7 +139,7 @@ impl<'s> Pair<'s> {
                     }
                 }),
                 5 => guest.answer_misses(),
-                6 => match next::<[Number; 2]>(input).map(u64::from) {
+                6 => match next::<[Number; 2]>(input).map(|at| u64::from(at) / GRANULE * GRANULE) {
                     [start, end] if guest.has_ring_in(&(start..end)) => invalidated = start..end,
                     [start, end] => guest.invalidate(start..end),
                 },

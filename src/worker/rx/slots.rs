@@ -72,7 +72,7 @@ impl Slots {
         let (outcomes, mut filled) = (batch.read()?, 0);
         for (index, outcome) in outcomes.iter().enumerate() {
             if let Ok(len) = outcome {
-                free[index].len = *len;
+                free[index].len = *len as usize;
                 // A read in vain has left a gap.
                 if filled < index {
                     free.swap(filled, index);

@@ -30,7 +30,7 @@ impl ReadOutcome {
         self.tap_empty = outcomes.last() == Some(&Err(Errno::EAGAIN));
         for outcome in outcomes {
             match *outcome {
-                Ok(len) => self.work.add_frame(len),
+                Ok(len) => self.work.add_frame(len as usize),
                 Err(Errno::EAGAIN) => {}
                 Err(Errno::EINVAL) => {
                     self.work.add_frame(0);
@@ -117,7 +117,9 @@ impl<'s> Source<'s> {
             batch.push([header.into()].into_iter().chain(buffers).chain([overflow.into()]));
             let outcome = batch.read()?[0];
             intake.add(&[outcome])?;
-            let Ok(len) = outcome.map(|len| len.saturating_sub(HEADER_LEN)) else { continue };
+            let Ok(len) = outcome.map(|len| (len as usize).saturating_sub(HEADER_LEN)) else {
+                continue;
+            };
             if !Header::of(&self.scratch).suits(offloads) {
                 slots.push(|slot| self.reassemble(guest, offered, len, slot));
                 break;

@@ -23,12 +23,9 @@ fn cost(single: &Single<'_>) -> Traffic {
 impl<'a> Singles<'a> {
     /// Looks at up to `count` available chains. Returns how many there are, if all are of this kind.
     pub fn peek(&mut self, ring: &mut Ring<'a>, count: usize) -> Option<usize> {
-        let mut bytes = 0;
-        let is_frame = |single: &Single<'_>| {
-            let len = cost(single).bytes;
-            (MIN_FRAME..=MAX_FRAME).contains(&len).then(|| bytes += len).is_some()
-        };
+        let is_frame = |single: &Single<'_>| (MIN_FRAME..=MAX_FRAME).contains(&cost(single).bytes);
         let all = ring.peek_singles(count, &mut self.batch, is_frame);
+        let bytes = self.batch.iter().map(|single| cost(single).bytes).sum();
         self.cost = Traffic { frames: self.batch.len(), segments: self.batch.len(), bytes };
         all.then_some(self.batch.len())
     }
