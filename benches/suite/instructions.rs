@@ -19,10 +19,10 @@ pub const COUNT: &str = "instructions/frame";
 /// The counts that CI holds the backend to: for each case the bare loop's, and then those of
 /// `GUARDED`. Change them only on purpose, and say why in the commit.
 const RECORDED: [(&str, f64, [f64; 3]); 4] = [
-    ("RX 60", 1.0, [1e9, 1e9, 1e9]),
-    ("RX 1514", 1.0, [1e9, 1e9, 1e9]),
-    ("TX 60", 1.0, [1e9, 1e9, 1e9]),
-    ("TX 1514", 1.0, [1e9, 1e9, 1e9]),
+    ("RX 60", 2218.0, [2603.0, 2915.0, 2605.0]),
+    ("RX 1514", 2436.0, [3121.0, 3814.0, 3110.0]),
+    ("TX 60", 2837.0, [3032.0, 3199.0, 3032.0]),
+    ("TX 1514", 2969.0, [3165.0, 3333.0, 3164.0]),
 ];
 const GUARDED: [&str; 3] = ["backend", "io uring", "io plain"];
 const ALLOWED_RISE: f64 = 1.02;
