@@ -150,7 +150,8 @@ fn a_client_retries_until_the_front_end_listens(host: &Host) {
 fn the_sandbox_covers_every_thread(host: &Host) {
     let backend = Backend::start(host, "--queue-pairs 2");
     let threads = backend.threads("status");
-    assert_eq!(threads.len(), 4);
+    // The pager is there only where the kernel has userfaultfd.
+    assert_eq!(threads.iter().filter(|status| !status.contains("vut-pager")).count(), 4);
     for status in threads {
         for field in ["Seccomp:\t2", "NoNewPrivs:\t1"] {
             assert!(status.contains(field), "{status}");

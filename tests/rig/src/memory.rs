@@ -74,7 +74,8 @@ impl Memory {
 
     /// A copy of all that has been allocated, by the guest's own addresses.
     pub fn snapshot(&self) -> Vec<u8> {
-        let end = self.allocated.load(Ordering::Relaxed).next_multiple_of(2 * Self::PAGE);
+        let unit = if self.behind_iommu { 2 * Self::PAGE } else { 1 };
+        let end = self.allocated.load(Ordering::Relaxed).next_multiple_of(unit);
         let mut bytes = vec![0; index(end)];
         self.mapping.as_volatile_slice().copy_to(&mut bytes);
         bytes
