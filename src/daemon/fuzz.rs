@@ -113,6 +113,7 @@ fn resume(bytes: &[u8], input: &mut Unstructured<'_>) {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::packet::HEADER_LEN;
 
     /// Such numbers overflowed the policy's arithmetic.
     #[test]
@@ -123,5 +124,18 @@ mod tests {
             ciborium::into_writer(&sample, &mut bytes).unwrap();
             resume(&bytes, &mut Unstructured::new(&[]));
         }
+    }
+
+    /// The fair queue took the header's length from such a frame's.
+    #[test]
+    fn a_state_with_a_frame_that_lacks_its_header_is_refused() {
+        let (.., mut data, _): Sample = SAMPLES[1].deserialized().unwrap();
+        let mut read_with = |len| {
+            data.pairs[0].frames = vec![vec![0; len].into()];
+            Value::serialized(&data).unwrap().deserialized::<DataState>()
+        };
+        assert_eq!(read_with(HEADER_LEN).unwrap().pairs[0].frames.len(), 1);
+        let error = read_with(HEADER_LEN - 1).unwrap_err().to_string();
+        assert!(error.contains("virtio-net header"), "{error}");
     }
 }

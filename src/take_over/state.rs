@@ -6,10 +6,12 @@
 
 use std::time::Duration;
 
-use serde::{Deserialize, Serialize};
+use serde::de::Error;
+use serde::{Deserialize, Deserializer, Serialize};
 use serde_bytes::ByteBuf;
 
 use crate::admin::FileRef;
+use crate::packet::HEADER_LEN;
 use crate::rate_limit::LimitChanges;
 use crate::rx_policy::{InFlight, Policy};
 use crate::stats::{ControlStats, PairStats};
@@ -188,10 +190,20 @@ pub enum Enablement {
 pub struct WorkerSnapshot {
     pub stats: PairStats,
     /// The frames that wait for the guest, oldest first, each behind the TAP's header.
+    #[serde(deserialize_with = "frames_with_headers")]
     pub frames: Vec<ByteBuf>,
     /// From version 2 on.
     #[serde(default)]
     pub policy_state: Option<PolicyState>,
+}
+
+/// A read from the TAP always gives the header, and the receive path relies on that.
+fn frames_with_headers<'de, D: Deserializer<'de>>(from: D) -> Result<Vec<ByteBuf>, D::Error> {
+    let frames = Vec::<ByteBuf>::deserialize(from)?;
+    match frames.iter().find(|frame| frame.len() < HEADER_LEN) {
+        Some(short) => Err(Error::invalid_length(short.len(), &"a frame with a virtio-net header")),
+        None => Ok(frames),
+    }
 }
 
 /// What the receive policy has learnt about the guest.
