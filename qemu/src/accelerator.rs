@@ -33,9 +33,12 @@ impl Accelerator {
         rig::lab::is_emulated() && Self::best() == Self::Tcg
     }
 
-    pub(crate) fn arguments(self) -> &'static [&'static str] {
+    pub(crate) fn arguments(self, cpus: u32) -> &'static [&'static str] {
         match self {
             Self::Kvm => &["-accel", "kvm", "-cpu", "host"],
+            // With a thread for each, one CPU can run its old translation of code that another has
+            // patched, and the guest's kernel dies of an `int3` that is no longer there.
+            Self::Tcg if cpus > 1 => &["-accel", "tcg,thread=single"],
             Self::Tcg => &["-accel", "tcg"],
         }
     }

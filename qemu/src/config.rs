@@ -226,7 +226,7 @@ impl Config {
         let machine = if self.iommu.exists() { "q35" } else { "pc" };
         command
             .args(["-nodefaults", "-display", "none", "-S", "-smp", &self.cpus.to_string()])
-            .args(Accelerator::best().arguments())
+            .args(Accelerator::best().arguments(self.cpus))
             .args(["-machine", &format!("{machine},memory-backend=memory")])
             .args(["-m", &format!("{size}K,slots=4,maxmem=2G"), "-object"])
             .arg(format!("memory-backend-memfd,id=memory,size={size}K,{}", self.memory))
