@@ -228,7 +228,7 @@ impl Config {
             .args(["-nodefaults", "-display", "none", "-S", "-smp", &self.cpus.to_string()])
             .args(Accelerator::best().arguments(self.cpus))
             .args(["-machine", &format!("{machine},memory-backend=memory")])
-            .args(["-m", &format!("{size}K,slots=4,maxmem=2G"), "-object"])
+            .args(["-m", &format!("{size}K,slots=12,maxmem=2G"), "-object"])
             .arg(format!("memory-backend-memfd,id=memory,size={size}K,{}", self.memory))
             .arg("-kernel")
             .arg(self.kernel_path())

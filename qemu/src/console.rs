@@ -61,6 +61,10 @@ impl Console {
         (console, theirs)
     }
 
+    pub fn transcript(&self) -> String {
+        self.transcript.lock().unwrap().clone()
+    }
+
     /// The shell of a guest that has no other serial port.
     pub fn shell(&self) -> Shell {
         let (listener, output) = UnixStream::pair().unwrap();

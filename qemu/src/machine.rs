@@ -37,7 +37,7 @@ pub struct Machine {
     /// The VMM.
     pub process: Process,
     shell: Shell,
-    _console: Console,
+    console: Console,
 }
 
 impl Machine {
@@ -53,7 +53,7 @@ impl Machine {
         // The VMM's own messages would get into the output of a shell on the console.
         let log = port.is_none().then(|| files.get("log"));
         let shell = port.map_or_else(|| console.shell(), Shell::over);
-        Self { process: Process::spawn_on(terminal, vmm, log), shell, _console: console }
+        Self { process: Process::spawn_on(terminal, vmm, log), shell, console }
     }
 
     /// Boots a guest with the command that `qemu` makes around the given options. Those name no
@@ -70,6 +70,11 @@ impl Machine {
         let mut machine = Self::launch(host.alarm.clone(), qemu(&options), &files, None);
         machine.finish();
         machine
+    }
+
+    /// All that the console has shown. A guest with a shell of its own has the VMM's messages there too.
+    pub fn console(&self) -> String {
+        self.console.transcript()
     }
 
     /// Runs a line in the guest's shell. It must succeed.

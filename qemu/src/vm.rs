@@ -6,7 +6,7 @@ use std::os::unix::net::UnixStream;
 use std::path::Path;
 use std::process::Command;
 
-use rig::{Alarm, Host, sys, wait_until};
+use rig::{Alarm, Host, Process, sys, wait_until};
 use serde_json::{Value, json};
 
 use crate::machine::Files;
@@ -40,6 +40,12 @@ impl Vm {
             vm.finish();
         }
         vm
+    }
+
+    /// Starts a QEMU that is not expected to get as far as its monitor.
+    pub fn attempt(host: &Host, config: &Config, nics: &[Nic<'_>]) -> Process {
+        let files = Files::new(&host.path(""), config);
+        Process::spawn(&mut config.command(&files.initramfs(), nics, nics.len()), files.get("log"))
     }
 
     pub(crate) fn launch(alarm: Alarm, mut qemu: Command, files: &Files) -> Self {
@@ -123,6 +129,13 @@ impl Vm {
         self.execute("migrate-set-parameters", trickle);
         self.start_migration(host, target);
         self.execute("migrate-start-postcopy", json!({}));
+    }
+
+    /// Plugs in a DIMM of 128 MiB. Returns QEMU's complaint, if it has one.
+    pub fn plug_dimm(&mut self, id: &str) -> String {
+        let object = format!("object_add memory-backend-memfd,id={id}-memory,size=128M,share=on");
+        self.monitor(&object)
+            + &self.monitor(&format!("device_add pc-dimm,id={id},memdev={id}-memory"))
     }
 
     /// Goes on at full speed, and waits until the guest has moved.

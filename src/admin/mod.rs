@@ -72,6 +72,11 @@ pub fn admin_path(socket: &Path) -> PathBuf {
     beside(socket, ".admin")
 }
 
+/// The file that says whether a post-copy migration runs.
+pub fn marker_path(socket: &Path) -> PathBuf {
+    beside(socket, ".postcopy")
+}
+
 pub fn set_timeout(socket: &UnixStream, timeout: Duration) -> io::Result<()> {
     socket.set_read_timeout(Some(timeout))?;
     socket.set_write_timeout(Some(timeout))

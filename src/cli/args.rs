@@ -16,10 +16,8 @@ use crate::daemon::{Config, Endpoint};
 use crate::rx_policy::LimitMode;
 use crate::tap::{Queueing, Source};
 use crate::tap_io::Engine;
+use crate::vhost::{MAX_PAIRS, MAX_REGIONS, TABLE_REGIONS};
 use crate::worker::BusyPoll;
-
-/// A ring's index has eight bits in some messages.
-const MAX_PAIRS: u16 = 128;
 
 pub const EXAMPLES: &str = "\
 Examples:
@@ -198,9 +196,13 @@ pub struct ServeArgs {
     /// Queue pairs, up to 128, each with a thread [default: 1, or one for each --tap-fd]
     #[arg(long, value_name = "N", value_parser = value_parser!(u16).range(1..=i64::from(MAX_PAIRS)))]
     queue_pairs: Option<u16>,
-    /// The guest's address, for front ends that ask the backend for it [default: none]
+    /// The guest's address, for front ends that ask the backend for it; not for QEMU [default: none]
     #[arg(long, value_name = "ADDRESS", value_parser = values::mac)]
     mac: Option<MacAddr6>,
+    /// The memory regions that QEMU may have, up to 512; with over 8, QEMU crashes after a DIMM is
+    /// unplugged while the card is stopped
+    #[arg(long, value_name = "N", default_value_t = TABLE_REGIONS, value_parser = value_parser!(u16).range(i64::from(TABLE_REGIONS)..=i64::from(MAX_REGIONS)))]
+    memory_regions: u16,
     /// Offer only these: csum, tso, tso4, tso6, ecn, ufo, uso, each also as guest_* or host_*; or
     /// none
     #[arg(long, value_name = "LIST", default_value = "all", value_parser = offloads::parse)]
@@ -289,6 +291,7 @@ impl ServeArgs {
             coalesce: self.coalesce == Toggle::On,
             offloads: self.offloads.0,
             mac: self.mac.map(MacAddr6::into_array),
+            memory_regions: self.memory_regions,
             take_over: self.take_over,
             rates: self.rates.changes(),
             sndbuf: self.sndbuf.0,

@@ -41,6 +41,7 @@ pub struct Config {
     /// `None` for all that the kernel has.
     pub offloads: Option<OffloadSet>,
     pub mac: Option<[u8; 6]>,
+    pub memory_regions: u16,
     pub busy_poll: BusyPoll,
     pub cpus: Vec<usize>,
     pub sandbox: bool,

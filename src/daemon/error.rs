@@ -4,7 +4,7 @@ use std::io;
 use std::os::fd::RawFd;
 use std::path::PathBuf;
 
-use crate::{admin, tap, vhost, worker};
+use crate::{admin, tap, worker};
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
@@ -24,6 +24,10 @@ pub enum Error {
         "cannot use --fd {fd}: {source}; pass a Unix stream socket that listens or is connected"
     )]
     BadSocket { fd: RawFd, source: io::Error },
+    #[error(
+        "cannot use {path}, which says whether a post-copy migration runs: {source}; run as its owner, or remove it once no guest migrates here"
+    )]
+    Marker { path: PathBuf, source: io::Error },
     #[error("--io uring cannot be met: {0}; allow io_uring, use a newer kernel, or pass --io auto")]
     NoUring(io::Error),
     #[error("--offloads cannot be met: this kernel's TAP lacks {0}; leave that out")]
@@ -44,8 +48,6 @@ pub enum Error {
     Tap(#[from] tap::Error),
     #[error(transparent)]
     Worker(#[from] worker::Error),
-    #[error(transparent)]
-    Device(#[from] vhost::Fatal),
     #[error("a system call failed: {0}")]
     System(#[from] io::Error),
 }

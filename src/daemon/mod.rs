@@ -12,6 +12,7 @@ mod control;
 mod error;
 #[cfg(any(test, fuzzing))]
 pub mod fuzz;
+mod marker_file;
 mod requests;
 mod sandbox;
 mod service_manager;

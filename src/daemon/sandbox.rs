@@ -45,6 +45,9 @@ const ALLOWED: &[libc::c_long] = &[
     libc::SYS_newfstatat,
     libc::SYS_statx,
     libc::SYS_fstatfs,
+    // The marker of a post-copy migration.
+    libc::SYS_pread64,
+    libc::SYS_pwrite64,
     // Removing the sockets at the end.
     libc::SYS_unlinkat,
     // The allocator, the standard library, and the way out.

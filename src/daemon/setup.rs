@@ -26,7 +26,7 @@ use crate::stats::Modes;
 use crate::sys::{Inherited, Userfault};
 use crate::tap::{Backpressure, Source, Tap};
 use crate::tap_io::Engine;
-use crate::vhost::{Card, Device, OffloadSet, Pager};
+use crate::vhost::{Card, Device, OffloadSet, PostcopySupport};
 use crate::worker::{self, Settings, Worker};
 
 /// All that can fail is tried before the TAP's link and qdisc are changed.
@@ -40,8 +40,7 @@ pub fn start(
     worker::check_cpus(tap.queues().len(), &config.cpus)?;
     tap.dry_run(&config.queueing)?;
     let engine = engine(config, &tap)?;
-    tap.prepare()?;
-    tap.set_send_buffer(config.sndbuf)?;
+    tap.prepare(config.sndbuf)?;
     let (settings, card) = resolve(config, &tap, engine)?;
     let (short_ring, bring_up) =
         (settings.rules.backlog == Backlog::Qdisc, matches!(config.tap, Source::Named { .. }));
@@ -71,7 +70,7 @@ pub fn assemble(
     let mut limits = Limits::default();
     rates.apply(&mut limits);
     let modes = modes(config, settings, tap.backpressure() == Backpressure::On);
-    log_start(&tap, &modes_under(&modes, settings.rules, &limits))?;
+    log_start(&tap, &modes_under(&modes, settings.rules(tap.has_short_qdisc()), &limits))?;
     let rings: Vec<_> =
         tap.queues().iter().map(|_| settings.engine.ring()).collect::<io::Result<_>>()?;
     if config.sandbox {
@@ -86,9 +85,9 @@ pub fn assemble(
     });
     let workers = workers.collect::<Result<_, _>>()?;
     Ok(Control::new(
-        Device::new(tap, card, workers, pager()?, settings.coalescing, limits),
+        Device::new(tap, card, workers, postcopy_support(&sockets)?, settings.coalescing, limits),
         modes,
-        settings.rules,
+        settings.clone(),
         config.rates.clone(),
         sockets,
         signals,
@@ -96,10 +95,21 @@ pub fn assemble(
     ))
 }
 
-fn pager() -> io::Result<Option<Pager>> {
-    let allowed =
-        Userfault::probe().inspect_err(|error| log::info!("{}", diagnosis::no_userfaultfd(error)));
-    allowed.ok().map(|()| Pager::spawn()).transpose()
+/// Post-copy is offered only where a restart of the backend would be safe in it.
+fn postcopy_support(sockets: &Sockets) -> io::Result<PostcopySupport> {
+    let marker = sockets.marker.as_ref().map(|file| file.marker.clone());
+    let mut is_offered = false;
+    if let Err(error) = Userfault::probe() {
+        log::info!("{}", diagnosis::no_userfaultfd(&error));
+    } else if marker.is_none() && !matches!(sockets.front_ends, FrontEnds::Once(_)) {
+        log::info!(
+            "the backend cannot make a file beside its socket, so post-copy migration is not \
+             offered; fix: pass a --stats-socket in a directory that this user may write to"
+        );
+    } else {
+        is_offered = true;
+    }
+    PostcopySupport::new(is_offered, marker)
 }
 
 pub fn close_sandbox(config: &Config, control: &Control) -> Result<(), Error> {
@@ -109,10 +119,11 @@ pub fn close_sandbox(config: &Config, control: &Control) -> Result<(), Error> {
     Ok(())
 }
 
-/// Signals then arrive as data, also if they come during set-up.
+/// Signals then arrive as data, also if they come during set-up. With SIGXFSZ blocked, a log that
+/// has reached `RLIMIT_FSIZE` only loses lines.
 pub fn take_signals() -> io::Result<SignalFd> {
     let signals = SigSet::from_iter([Signal::SIGTERM, Signal::SIGINT, Signal::SIGHUP]);
-    signals.thread_block()?;
+    (signals | Signal::SIGXFSZ).thread_block()?;
     Ok(SignalFd::with_flags(&signals, SfdFlags::SFD_CLOEXEC)?)
 }
 
@@ -165,7 +176,9 @@ fn settings(config: &Config, tap: &Tap, engine: Engine) -> Settings {
             backlog,
             queue_at_rate: config.fair_queue.is_none() && config.stall_timeout.is_some(),
             stall_timeout: config.stall_timeout,
+            reads_at_once: false,
         },
+        queues_for_short_qdisc: config.fair_queue != Some(false),
         busy_poll: config.busy_poll,
         cpus: config.cpus.clone(),
     }
@@ -177,7 +190,12 @@ fn card(config: &Config, tap: &Tap) -> Result<Card, Error> {
     if let Some((name, _)) = lacking.iter_names().next() {
         return Err(Error::NoOffload(name.to_lowercase()));
     }
-    Ok(Card { pairs: tap.queues().len().try_into().unwrap_or(u16::MAX), offloads, mac: config.mac })
+    Ok(Card {
+        pairs: tap.queues().len().try_into().unwrap_or(u16::MAX),
+        offloads,
+        mac: config.mac,
+        qemu_regions: config.memory_regions,
+    })
 }
 
 fn modes(config: &Config, settings: &Settings, backpressure: bool) -> Modes {

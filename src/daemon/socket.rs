@@ -20,6 +20,7 @@ use serde_bytes::ByteBuf;
 
 use super::config::{Config, Endpoint};
 use super::error::Error;
+use super::marker_file::MarkerFile;
 use super::service_manager::ServiceManager;
 use crate::admin::{Files, admin_path, stats_path};
 use crate::sys::{self, Inherited};
@@ -214,9 +215,12 @@ fn path_of(bytes: &[u8]) -> PathBuf {
     OsStr::from_bytes(bytes).into()
 }
 
-/// All that the backend listens on or connects to.
+/// All that the backend listens on or connects to, and the file beside those.
 pub struct Sockets {
     pub front_ends: FrontEnds,
+    /// A second front end, which gets the card when the first has gone.
+    pub waiting: Option<UnixStream>,
+    pub marker: Option<MarkerFile>,
     pub stats: Option<Listener>,
     pub admin: Option<Listener>,
     pub manager: ServiceManager,
@@ -228,15 +232,19 @@ impl Sockets {
         let path = front_ends.path();
         let stats = config.stats_socket.clone().or_else(|| path.as_deref().map(stats_path));
         let stats = stats.map(|path| Listener::bind(&path, config.socket_group)).transpose()?;
-        let admin = match path.map(|path| Listener::bind(&admin_path(&path), None)).transpose() {
-            // With --stats-socket, the socket may lie where this user cannot make another.
-            Err(error @ Error::Listen { .. }) => {
-                log::warn!("`set` and --take-over will not work: {error}");
-                None
-            }
-            admin => admin?,
-        };
-        Ok(Self { front_ends, stats, admin, manager: ServiceManager::connect() })
+        let admin =
+            match path.as_ref().map(|path| Listener::bind(&admin_path(path), None)).transpose() {
+                // With --stats-socket, the socket may lie where this user cannot make another.
+                Err(error @ Error::Listen { .. }) => {
+                    log::warn!("`set` and --take-over will not work: {error}");
+                    None
+                }
+                admin => admin?,
+            };
+        let places = path.as_deref().into_iter().chain(config.stats_socket.as_deref());
+        let marker = MarkerFile::beside(places, true)?;
+        let manager = ServiceManager::connect();
+        Ok(Self { front_ends, waiting: None, marker, stats, admin, manager })
     }
 
     pub fn save(&self, files: &mut Files) -> io::Result<SavedSockets> {
@@ -252,6 +260,7 @@ impl Sockets {
             stats: save(self.stats.as_ref())?,
             admin: save(self.admin.as_ref())?,
             manager: files.put_any(self.manager.0.as_ref())?,
+            waiting: files.put_any(self.waiting.as_ref())?,
         })
     }
 
@@ -260,6 +269,7 @@ impl Sockets {
         files: &mut Files,
         path: &Path,
         owner: Uid,
+        marker: Option<MarkerFile>,
     ) -> io::Result<Self> {
         let mut restore = |saved: &Option<SavedListener>| {
             saved.as_ref().map(|saved| Listener::restore(saved, files, owner)).transpose()
@@ -272,6 +282,8 @@ impl Sockets {
             manager: ServiceManager(
                 files.take_any(saved.manager)?.map(|file| OwnedFd::from(file).into()),
             ),
+            waiting: files.take_any(saved.waiting)?.map(|file| OwnedFd::from(file).into()),
+            marker,
         })
     }
 
@@ -285,6 +297,9 @@ impl Sockets {
         for listener in [listening, self.stats.as_mut(), self.admin.as_mut()].into_iter().flatten()
         {
             listener.owns_file = owns_file;
+        }
+        if let Some(marker) = &mut self.marker {
+            marker.is_owned = owns_file;
         }
     }
 }

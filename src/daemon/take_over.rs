@@ -13,13 +13,14 @@ use nix::sys::signalfd::SignalFd;
 use super::config::Config;
 use super::control::Control;
 use super::error::Error;
+use super::marker_file::MarkerFile;
 use super::setup;
 use super::socket::Sockets;
 use crate::admin::{self, Files};
 use crate::rate_limit::{LimitChanges, Rates};
 use crate::take_over::{ControlState, DataState, Predecessor, Successor, VERSION};
 use crate::tap::{Source, Tap};
-use crate::vhost::{Connection, DeviceControl, Scope};
+use crate::vhost::{Connection, DeviceControl, MAX_REGIONS, Scope};
 
 /// The running backend's side. After the inner error, which is the successor's, all runs as before.
 ///
@@ -70,19 +71,25 @@ fn save(control: &Control) -> io::Result<(ControlState, Files)> {
 /// The successor's side. It returns with the workers running.
 pub fn take_over(config: &Config, path: &Path, signals: SignalFd) -> Result<Control, Error> {
     let (predecessor, state, mut files) = Predecessor::ask(path, config.stats_socket.as_deref())?;
-    let sockets = Sockets::restore(&state.sockets, &mut files, path, predecessor.user)
+    let marker =
+        MarkerFile::beside([path].into_iter().chain(config.stats_socket.as_deref()), false)?;
+    let sockets = Sockets::restore(&state.sockets, &mut files, path, predecessor.user, marker)
         .map_err(admin::Error::Io)?;
-    let tap = Tap::restore(&state.device.tap, &mut files, config.backpressure)?;
+    let mut tap = Tap::restore(&state.device.tap, &mut files, config.backpressure)?;
     check_same_device(config, &tap)?;
-    if config.queueing.txqueuelen.is_some() || config.queueing.qdisc.is_some() {
-        log::info!("the TAP's ring and qdisc stay as they are; only a restart changes them");
-    }
+    repair_qdisc(config, &mut tap);
     let (settings, card) = setup::resolve(config, &tap, setup::engine(config, &tap)?)?;
     let rates = choose_rates(&config.rates, &state);
     let mut control = setup::assemble(config, sockets, tap, card, &settings, signals, &rates)?;
     let restore = |saved| Connection::restore(saved, &mut files, control.device.new_session());
     let connection = state.connection.as_ref().map(restore).transpose();
     control.set_connection(connection.map_err(admin::Error::Io)?);
+    if let Some(regions) = control.connection.as_ref().and_then(Connection::excess_regions) {
+        log::warn!(
+            "this VM has {regions} memory regions, and keeps them; at its next start, or the \
+             backend's, it needs --memory-regions {MAX_REGIONS}"
+        );
+    }
     setup::close_sandbox(config, &control)?;
 
     // From here to `resume`, no frame moves.
@@ -94,11 +101,25 @@ pub fn take_over(config: &Config, path: &Path, signals: SignalFd) -> Result<Cont
     predecessor.commit()?;
     control.sockets.set_owns_files(true);
     control.earlier_uptime = state.uptime;
-    control.device.take_ownership(state.device, config.sndbuf)?;
+    control.device.take_ownership(state.device, config.sndbuf);
     control.resume()?;
     // There need not be anyone who reads it.
     let _ = writeln!(io::stdout(), "{}", std::process::id());
     Ok(control)
+}
+
+/// This is the one change before `Go`, since it needs privileges. The running backend gains by it too.
+fn repair_qdisc(config: &Config, tap: &mut Tap) {
+    match tap.repair_qdisc(&config.queueing) {
+        Ok(true) => {
+            log::info!("replaced the qdisc of {}, which could not hold a backlog", tap.name())
+        }
+        Ok(false) if config.queueing.txqueuelen.is_some() || config.queueing.qdisc.is_some() => {
+            log::info!("the TAP's ring and qdisc stay as they are; only a restart changes them");
+        }
+        Ok(false) => {}
+        Err(error) => log::warn!("{error}"),
+    }
 }
 
 fn check_same_device(config: &Config, tap: &Tap) -> Result<(), Error> {

@@ -100,7 +100,7 @@ pub fn of_name(
             if report.iter().flatten().any(|report| report.modes.sndbuf.is_some()) {
                 findings.extend(path::from_guest(&netlink, &link)?);
             }
-            findings.extend(report.and_then(path::to_guest));
+            findings.extend(report.into_iter().flat_map(path::to_guest));
         }
     }
     Ok(findings)
@@ -112,6 +112,23 @@ pub fn of_open_device(tap: &Tap) -> io::Result<Vec<Finding>> {
     let link = netlink.link(tap.index())?;
     let foreign_queues = (link.open_queues as usize).saturating_sub(tap.queues().len());
     device(&netlink, &link, foreign_queues, tap.backpressure())
+}
+
+/// For a backend that has found its qdisc too short while it runs. It makes no call that the
+/// sandbox forbids.
+pub fn short_qdisc(tap: &Tap) -> Finding {
+    match tap.current_link() {
+        Some(link) => advice(
+            "short_qdisc",
+            format!("the qdisc of {} cannot hold a backlog, and drops bursts", link.name),
+            format!("reload the backend, or {}", queues::set_fifos(&link)),
+        ),
+        None => advice(
+            "short_qdisc",
+            "the TAP has moved to another network namespace, and so lost its qdisc",
+            "run the backend there with --take-over",
+        ),
+    }
 }
 
 pub fn no_backend(name: &str) -> Finding {

@@ -7,7 +7,7 @@ use netlink_packet_route::link::BridgePortState;
 
 use super::finding::{Finding, advice, is_privileged, obstacle, quoted};
 use crate::netlink::{Kind, Link, Netlink};
-use crate::stats::Report;
+use crate::stats::{Mistake, Report};
 use crate::tap::Origin;
 use crate::tenant;
 
@@ -94,17 +94,32 @@ pub fn from_guest(netlink: &Netlink, link: &Link) -> io::Result<Option<Finding>>
 }
 
 /// `report` is that of the backend that serves the TAP.
-pub fn to_guest(report: Result<Report, String>) -> Option<Finding> {
-    let Report { front_end, tap, .. } = match report {
+pub fn to_guest(report: Result<Report, String>) -> Vec<Finding> {
+    let report = match report {
         Ok(report) => report,
         Err(cause) => {
-            return Some(advice(
-                "backend_silent",
-                cause,
-                "the guest's state is unknown until it answers",
-            ));
+            let fix = "the guest's state is unknown until it answers";
+            return vec![advice("backend_silent", cause, fix)];
         }
     };
+    let mut findings = Vec::from_iter(report.mistakes.iter().copied().map(of_mistake));
+    // Such a mistake is the cause of whatever else is amiss with the guest.
+    if !findings.iter().any(|finding| finding.blocks_traffic) {
+        findings.extend(of_guest(report));
+    }
+    findings
+}
+
+fn of_mistake(mistake: Mistake) -> Finding {
+    match mistake {
+        Mistake::CardInUse => advice(mistake.into(), mistake.cause(), mistake.fix()),
+        Mistake::TooManyPairs | Mistake::MemoryNotShared => {
+            obstacle(mistake.into(), mistake.cause(), mistake.fix())
+        }
+    }
+}
+
+fn of_guest(Report { front_end, tap, .. }: Report) -> Option<Finding> {
     Some(match front_end {
         None => obstacle(
             "no_guest",

@@ -4,15 +4,12 @@ use netlink_packet_route::tc::TcHandle;
 
 use super::finding::{Finding, advice, is_privileged, problem, quoted, tuning};
 use crate::netlink::{Link, Qdisc};
-use crate::tap::{FIFO_FRAMES, SHORT_RING, STOCK_RING, is_stock};
+use crate::tap::{FIFO_FRAMES, SHORT_RING, SOCKET_BYTES, SOCKET_FRAMES, STOCK_RING, is_stock};
 
 /// A ring up to this long is not worth a remark: it hides no more than a guest's own ring does.
 const LONG_RING: u32 = 256;
 /// Linux 7.3 can wake the queue of such a ring while it is still full. See `docs/queues.md`.
 const LOSSY_RINGS: [u32; 4] = [2, 3, 32, 33];
-/// About what a socket with the default buffer can send before it blocks.
-const SOCKET_FRAMES: u32 = 300;
-const SOCKET_BYTES: u32 = 150_000;
 /// The queues that get a qdisc while no backend has shown how many it uses.
 const LIKELY_QUEUES: u32 = 8;
 
@@ -41,7 +38,7 @@ fn set_fifo(link: &Link, place: &str) -> String {
 }
 
 /// The command that gives each queue a long fifo, in place of all qdiscs.
-fn set_fifos(link: &Link) -> String {
+pub fn set_fifos(link: &Link) -> String {
     let root = set_fifo(link, "root");
     if !link.multi_queue {
         return root;

@@ -182,7 +182,7 @@ impl Policy {
         }
         if batch.tap_empty {
             let backlog = self.surplus() == Surplus::Queue && self.waiting > self.rules.batch;
-            let grows = backlog && batch.read > 0;
+            let grows = backlog && batch.read > 0 && !self.rules.reads_at_once;
             self.intake = if grows { Intake::Deferred(READ_DELAY) } else { Intake::Empty };
         }
         self.delivery = match (self.delivery, batch.shortage) {

@@ -21,6 +21,9 @@ pub struct Rules {
     /// A backlog that the limit on the rate causes belongs in the fair queue.
     pub queue_at_rate: bool,
     pub stall_timeout: Option<Duration>,
+    /// The TAP has no room for frames to gather in, so no read is deferred.
+    #[serde(skip)]
+    pub reads_at_once: bool,
 }
 
 impl Rules {

@@ -7,11 +7,13 @@
 //! Invariant: each counter has one writer, so counting takes no lock. The names are stable.
 
 mod counters;
+mod mistake;
 pub mod prometheus;
 mod report;
 pub mod table;
 
 pub use counters::{DropReason, PairStats, PollStats, QueueStats, RxStats, StopReason, TxStats};
+pub use mistake::Mistake;
 pub use report::{
     ControlStats, DeviceStats, FrontEnd, LinkStats, Modes, QdiscStats, Report, TapStats,
 };

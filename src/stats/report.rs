@@ -4,6 +4,7 @@
 use serde::{Deserialize, Serialize};
 
 use super::counters::PairStats;
+use super::mistake::Mistake;
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Report {
@@ -13,6 +14,8 @@ pub struct Report {
     pub modes: Modes,
     /// The connected front end, if any.
     pub front_end: Option<FrontEnd>,
+    #[serde(default)]
+    pub mistakes: Vec<Mistake>,
     pub control: ControlStats,
     pub tap: TapStats,
     pub pairs: Vec<PairStats>,

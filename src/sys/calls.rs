@@ -3,12 +3,14 @@
 
 use std::io;
 use std::os::fd::{AsFd, AsRawFd};
+use std::os::unix::net::UnixStream;
 use std::os::unix::process::CommandExt;
 use std::process::{ChildStdout, Command};
 use std::ptr::NonNull;
 
 use nix::fcntl::{FcntlArg, OFlag, fcntl};
 use nix::sys::mman::{MmapAdvise, madvise};
+use vhost::vhost_user::{BackendReqHandler, VhostUserBackendReqHandler};
 use vm_memory::MmapRegion;
 
 pub fn set_nonblocking(fd: impl AsFd) -> io::Result<()> {
@@ -30,11 +32,14 @@ pub fn request_number(request: libc::Ioctl) -> u64 {
     u32::from_le_bytes([a, b, c, d]).into()
 }
 
-/// Makes the descriptor that `owner` has refer to `file`.
-pub fn redirect(owner: &mut impl AsRawFd, file: impl AsFd) -> io::Result<()> {
-    // SAFETY: the descriptor stays open, and the caller has the only access to its owner.
-    let result =
-        unsafe { libc::dup3(file.as_fd().as_raw_fd(), owner.as_raw_fd(), libc::O_CLOEXEC) };
+/// Has `decoder` use `socket` from now on, for which the `vhost` crate has no call.
+pub fn replace_socket<S: VhostUserBackendReqHandler>(
+    decoder: &mut BackendReqHandler<S>,
+    socket: &UnixStream,
+) -> io::Result<()> {
+    // SAFETY: a `BackendReqHandler` owns the descriptor that it shows, and `&mut` keeps all others
+    // from using that. It stays open, and a Unix stream socket.
+    let result = unsafe { libc::dup3(socket.as_raw_fd(), decoder.as_raw_fd(), libc::O_CLOEXEC) };
     nix::errno::Errno::result(result).map(drop).map_err(Into::into)
 }
 

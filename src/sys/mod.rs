@@ -9,7 +9,9 @@ mod long_path;
 mod socket;
 mod userfault;
 
-pub use calls::{leave_out_of_core_dumps, redirect, request_number, set_nonblocking, spawn_daemon};
+pub use calls::{
+    leave_out_of_core_dumps, replace_socket, request_number, set_nonblocking, spawn_daemon,
+};
 pub use inherited::Inherited;
 pub use long_path::{bind_any_path, with_short_path};
 pub use socket::{Received, peek, receive, try_receive, unread_bytes};

@@ -17,8 +17,8 @@
 //! (resumes)                       (exits)
 //! ```
 //!
-//! Invariant: until `Go` the successor changes nothing, so on any failure the running backend
-//! carries on.
+//! Invariant: until `Go` the successor changes nothing that the running backend relies on, so on any
+//! failure that one carries on. After `Go`, no step can end the successor.
 
 mod protocol;
 mod state;

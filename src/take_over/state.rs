@@ -50,6 +50,9 @@ pub struct SavedSockets {
     pub stats: Option<SavedListener>,
     pub admin: Option<SavedListener>,
     pub manager: Option<FileRef>,
+    /// A second front end, which waits for the card.
+    #[serde(default)]
+    pub waiting: Option<FileRef>,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -108,6 +111,12 @@ pub struct SavedSession {
     pub offered: u64,
     pub features: Option<u64>,
     pub protocol: u64,
+    /// The front end has sent nothing yet.
+    #[serde(default)]
+    pub is_new: bool,
+    /// The protocol features that it is not offered.
+    #[serde(default)]
+    pub withheld: u64,
     pub regions: Vec<Region>,
     pub log: Option<Mapping>,
     pub mtu: Option<u16>,

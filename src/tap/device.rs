@@ -4,11 +4,10 @@
 use std::collections::BTreeMap;
 use std::fs::File;
 use std::io::{self, Write};
-use std::os::fd::{AsFd, BorrowedFd};
+use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 
 use libc::{c_int, sock_filter};
-use netlink_packet_route::tc::TcHandle;
 
 use super::error::Error;
 use super::filter::{self, EarlyDrop};
@@ -16,9 +15,9 @@ use super::ioctl;
 use super::monitor::{LinkState, Monitor};
 use super::open::{self, Backpressure, Opened, Source};
 use super::origin::{self, Origin};
-use super::pacing::Pacer;
 use super::queueing::{Queueing, STOCK_RING};
 use super::send_buffer::SendBuffer;
+use super::view::View;
 use crate::admin::Files;
 use crate::netlink::{Kind, Link, Netlink, Qdisc};
 use crate::packet::{HEADER_LEN, Offloads};
@@ -30,11 +29,9 @@ use crate::take_over::{DropsAtStart, EarlyDrops, SavedTap};
 const MAX_FLOODS: usize = 16;
 
 pub struct Tap {
-    netlink: Netlink,
+    view: View,
     /// The device as it was found.
     link: Link,
-    monitor: Monitor,
-    link_state: LinkState,
     created: bool,
     backpressure: Backpressure,
     supported: Offloads,
@@ -50,7 +47,8 @@ pub struct Tap {
     wanted_sndbuf: Option<c_int>,
     found_sndbuf: Option<c_int>,
     send_buffers: Vec<SendBuffer>,
-    pacer: Pacer,
+    /// The changes since `take_changes` that a guest can have caused.
+    changes: u64,
 }
 
 /// All early drops, given the device's count of `drops` now.
@@ -73,10 +71,9 @@ impl Tap {
         let netlink = Netlink::open().map_err(Error::during("open", "a netlink socket"))?;
         let monitor = Monitor::open().map_err(Error::during("open", "a netlink socket"))?;
         let Opened { queues, link, created, backpressure } = open(&netlink)?;
+        let queues = Vec::from_iter(queues.into_iter().map(Arc::new));
         Ok(Self {
-            netlink,
-            monitor,
-            link_state: LinkState::from(&link),
+            view: View::new(netlink, monitor, queues[0].clone(), link.clone()),
             earlier_drops: DropsAtStart { tx: link.stats.tx_dropped, rx: link.stats.rx_dropped },
             link,
             created,
@@ -84,10 +81,10 @@ impl Tap {
             supported: Offloads::empty(),
             wanted_sndbuf: None,
             found_sndbuf: ioctl::send_buffer(&queues[0]).ok(),
-            send_buffers: queues.iter().map(SendBuffer::of).collect(),
-            pacer: Pacer::default(),
+            send_buffers: queues.iter().map(|queue| SendBuffer::of(queue)).collect(),
+            changes: 0,
             attached: (0..queues.len()).collect(),
-            queues: queues.into_iter().map(Arc::new).collect(),
+            queues,
             early_drop: BTreeMap::new(),
             early_drops: EarlyDrops::default(),
         })
@@ -104,7 +101,8 @@ impl Tap {
         })
     }
 
-    /// Takes the queues of another backend, which still uses them. `take_ownership` must follow.
+    /// Takes the queues of another backend, which still uses them. Once that has let go, `refresh`
+    /// removes its filter.
     pub fn restore(
         saved: &SavedTap,
         files: &mut Files,
@@ -129,17 +127,15 @@ impl Tap {
         })
     }
 
-    /// Removes the filter that the other backend has left.
-    pub fn take_ownership(&mut self) -> io::Result<()> {
-        self.set_filter(&[])?;
-        self.stop_counting_early_drops();
-        Ok(())
+    /// Without a size, the queues get the one that they had before any backend.
+    pub fn choose_send_buffer(&mut self, bytes: Option<u32>) {
+        self.wanted_sndbuf = bytes.map(u32::cast_signed).or(self.found_sndbuf);
     }
 
-    /// Without a size, the queues get the one that they had before any backend.
-    pub fn set_send_buffer(&mut self, bytes: Option<u32>) -> io::Result<()> {
-        self.wanted_sndbuf = bytes.map(u32::cast_signed).or(self.found_sndbuf);
-        (0..self.queues.len()).try_for_each(|pair| self.update_send_buffer(pair))
+    /// Gives the device its filter and its send buffers, whatever it has had.
+    pub fn refresh(&mut self) -> io::Result<()> {
+        let sized = (0..self.queues.len()).try_for_each(|pair| self.update_send_buffer(pair));
+        self.install_filter().and(sized)
     }
 
     /// The kernel leaves out the queues that are detached, so each attach needs this again.
@@ -154,18 +150,20 @@ impl Tap {
         self.send_buffers[pair]
     }
 
-    pub fn replace_pacer(&mut self, pacer: Pacer) -> Pacer {
-        std::mem::replace(&mut self.pacer, pacer)
+    /// How often the offloads, the filter or the attached queues have changed since the last call.
+    pub fn take_changes(&mut self) -> u64 {
+        std::mem::take(&mut self.changes)
     }
 
     /// Fails if `configure` would, for all that can be known beforehand.
     pub fn dry_run(&self, queueing: &Queueing) -> Result<(), Error> {
-        if self.created { Ok(()) } else { queueing.dry_run(&self.netlink, &self.link) }
+        if self.created { Ok(()) } else { queueing.dry_run(&self.view.netlink, &self.link) }
     }
 
     /// Learns the kernel's offloads, and leaves the device without them and without carrier.
-    pub fn prepare(&mut self) -> Result<(), Error> {
-        self.reset().map_err(Error::during("set up", &self.link.name))
+    pub fn prepare(&mut self, sndbuf: Option<u32>) -> Result<(), Error> {
+        self.choose_send_buffer(sndbuf);
+        self.reset().and_then(|()| self.refresh()).map_err(Error::during("set up", &self.link.name))
     }
 
     fn reset(&mut self) -> io::Result<()> {
@@ -173,7 +171,7 @@ impl Tap {
             ioctl::set_header_len(queue, HEADER_LEN)?;
         }
         if self.created {
-            origin::claim(&self.netlink, &self.link, &self.queues[0])?;
+            origin::claim(&self.view.netlink, &self.link, &self.queues[0])?;
         }
         self.set_filter(&[])?;
         for queue in &self.queues {
@@ -200,7 +198,7 @@ impl Tap {
     ) -> Result<(), Error> {
         let name = &self.link.name.clone();
         if bring_up && !self.link.up {
-            match self.netlink.set_up(self.link.index) {
+            match self.view.netlink.set_up(self.link.index) {
                 // The diagnosis says that it is down, and how to bring it up.
                 Err(error) if error.raw_os_error() == Some(libc::EPERM) => {}
                 result => result.map_err(Error::during("bring up", name))?,
@@ -208,7 +206,7 @@ impl Tap {
         }
         // A macvtap would pass only the groups that the host has joined, and IPv6 needs the guest's.
         if self.link.kind == Kind::Macvtap && !self.link.all_multicast {
-            match self.netlink.set_all_multicast(self.link.index) {
+            match self.view.netlink.set_all_multicast(self.link.index) {
                 // The diagnosis has the command for root.
                 Err(error) if error.raw_os_error() == Some(libc::EPERM) => {}
                 result => result.map_err(Error::during("allow all multicast on", name))?,
@@ -216,12 +214,27 @@ impl Tap {
         }
         // After its first start, a prepared TAP keeps what it has, which may be the operator's.
         let own = self.created || (self.origin().is_some() && self.link.txqueuelen == STOCK_RING);
-        let queues = u16::try_from(self.queues.len()).unwrap_or(u16::MAX);
-        queueing.apply(&self.netlink, &self.link, queues, short_ring && own)?;
+        queueing.apply(&self.view.netlink, &self.link, self.queue_count(), short_ring && own)?;
+        if short_ring && !own && self.origin().is_some() {
+            self.repair_qdisc(queueing)?;
+        }
+        self.view.update();
         (1..self.queues.len())
             .rev()
             .try_for_each(|pair| self.set_attached(pair, false))
             .map_err(Error::during("detach a queue of", name))
+    }
+
+    /// Gives a device whose qdisc has shrunk with its ring the one that `configure` would. Returns
+    /// whether it had to.
+    pub fn repair_qdisc(&mut self, queueing: &Queueing) -> Result<bool, Error> {
+        let repaired = queueing.repair(&self.view.netlink, &self.link, self.queue_count());
+        self.view.update();
+        repaired.map_err(Error::during("set the qdisc of", &self.link.name))
+    }
+
+    fn queue_count(&self) -> u16 {
+        u16::try_from(self.queues.len()).unwrap_or(u16::MAX)
     }
 
     pub fn name(&self) -> &str {
@@ -244,26 +257,27 @@ impl Tap {
         &self.queues
     }
 
-    pub fn mtu(&self) -> io::Result<u32> {
-        Ok(self.netlink.link(self.link.index)?.mtu)
+    /// The device as it is now, if it is in sight.
+    pub fn current_link(&self) -> Option<Link> {
+        self.view.link()
     }
 
     pub fn link_state(&self) -> LinkState {
-        self.link_state
+        self.view.link_state()
     }
 
+    /// Whether backpressure is set, and the qdisc cannot hold the backlog that it causes.
+    pub fn has_short_qdisc(&self) -> bool {
+        self.backpressure == Backpressure::On && self.view.has_short_qdisc()
+    }
+
+    /// What becomes readable when either of those may have changed.
     pub fn link_events(&self) -> BorrowedFd<'_> {
-        self.monitor.as_fd()
+        self.view.events()
     }
 
-    /// Reads the pending link events. A link in another namespace keeps its last state.
-    pub fn update_link(&mut self) -> LinkState {
-        if self.monitor.concerns(self.link.index)
-            && let Ok(link) = self.netlink.link(self.link.index)
-        {
-            self.link_state = LinkState::from(&link);
-        }
-        self.link_state
+    pub fn handle_link_events(&mut self) {
+        self.view.handle_events();
     }
 
     pub fn index(&self) -> u32 {
@@ -275,8 +289,8 @@ impl Tap {
         (&*self.queues[0]).write_all(&[&[0; HEADER_LEN], frame].concat())
     }
 
-    pub fn set_offloads(&self, offloads: Offloads) -> io::Result<()> {
-        self.pacer.wait();
+    pub fn set_offloads(&mut self, offloads: Offloads) -> io::Result<()> {
+        self.changes += 1;
         ioctl::set_offloads(&self.queues[0], offloads)
     }
 
@@ -284,16 +298,9 @@ impl Tap {
     pub fn set_carrier(&self, on: bool) -> io::Result<()> {
         if self.is_tap() {
             ioctl::set_carrier(&self.queues[0], on)?;
-            self.query_link();
+            self.view.link();
         }
         Ok(())
-    }
-
-    /// Nothing that a running backend needs from netlink is worth its end, so a failure counts as a
-    /// link that is out of sight.
-    fn query_link(&self) -> Option<Link> {
-        let link = self.netlink.link_in_sight(self.link.index);
-        link.inspect_err(|error| log::debug!("netlink has failed: {error}")).ok()?
     }
 
     pub fn is_attached(&self, pair: usize) -> bool {
@@ -307,30 +314,22 @@ impl Tap {
 
     /// The frames in the qdisc of an attached pair, which other pairs may share.
     pub fn backlog(&self, pair: usize) -> u64 {
-        let Some((_, minor)) = self.attached.iter().zip(1..).find(|(other, _)| **other == pair)
-        else {
-            return 0;
-        };
-        let qdiscs = self.netlink.qdiscs(self.link.index).unwrap_or_default();
-        let root = qdiscs.iter().find(|qdisc| qdisc.parent == TcHandle::ROOT);
-        let own = root.filter(|root| root.stats.kind == "mq").and_then(|root| {
-            qdiscs.iter().find(|qdisc| qdisc.parent == TcHandle { minor, ..root.handle })
-        });
-        own.or(root).map_or(0, |qdisc| qdisc.stats.backlog_frames)
+        let position = self.attached.iter().zip(1..).find(|(other, _)| **other == pair);
+        position.map_or(0, |(_, minor)| self.view.backlog(minor))
     }
 
     /// Lets the kernel steer flows to a pair, or not.
     pub fn set_attached(&mut self, pair: usize, attached: bool) -> io::Result<()> {
         match self.attached.iter().position(|other| *other == pair) {
             None if attached => {
-                self.pacer.wait();
+                self.changes += 1;
                 self.set_filter(&[])?;
                 ioctl::set_attached(&self.queues[pair], true)?;
                 self.attached.push(pair);
                 self.update_send_buffer(pair)?;
             }
             Some(position) if !attached => {
-                self.pacer.wait();
+                self.changes += 1;
                 ioctl::set_attached(&self.queues[pair], false)?;
                 // The kernel's `__tun_detach` fills the gap with its last queue.
                 self.attached.swap_remove(position);
@@ -350,29 +349,20 @@ impl Tap {
         if pairs == self.early_drop {
             return Ok(());
         }
-        self.pacer.wait();
-        if self.early_drop.is_empty() {
+        self.changes += 1;
+        if self.early_drop.is_empty() && self.early_drops.drops_before.is_none() {
             self.early_drops.drops_before = self.drops();
         }
         self.early_drop = pairs;
-        self.install_filter()?;
-        if self.early_drop.is_empty() {
-            self.stop_counting_early_drops();
-        }
-        Ok(())
-    }
-
-    fn stop_counting_early_drops(&mut self) {
-        self.early_drops =
-            EarlyDrops { past: total(self.early_drops, self.drops()), drops_before: None };
+        self.install_filter()
     }
 
     fn drops(&self) -> Option<u64> {
-        self.query_link().map(|link| link.stats.tx_dropped)
+        self.view.link().map(|link| link.stats.tx_dropped)
     }
 
     pub fn stats(&self) -> TapStats {
-        let link = self.query_link();
+        let link = self.view.link();
         let name = link.as_ref().map(|link| &link.name).filter(|name| !name.is_empty());
         TapStats {
             name: name.unwrap_or(&self.link.name).clone(),
@@ -397,12 +387,12 @@ impl Tap {
             shed: total(self.early_drops, Some(stats.tx_dropped)),
             tx_dropped_earlier: self.earlier_drops.tx,
             rx_dropped_earlier: self.earlier_drops.rx,
-            qdisc: Qdisc::total(&self.netlink.qdiscs(link.index)?),
+            qdisc: Qdisc::total(&self.view.netlink.qdiscs(link.index)?),
             link: Some(LinkStats {
                 up,
                 carrier,
                 mtu,
-                bridge: self.netlink.controller_of(link)?.map(|bridge| bridge.name),
+                bridge: self.view.netlink.controller_of(link)?.map(|bridge| bridge.name),
                 port_state: link.port_state_name(),
             }),
         })
@@ -412,7 +402,16 @@ impl Tap {
         self.link.kind == Kind::Tap
     }
 
-    fn install_filter(&self) -> io::Result<()> {
+    fn install_filter(&mut self) -> io::Result<()> {
+        self.load_program()?;
+        if self.early_drop.is_empty() && self.early_drops.drops_before.is_some() {
+            self.early_drops =
+                EarlyDrops { past: total(self.early_drops, self.drops()), drops_before: None };
+        }
+        Ok(())
+    }
+
+    fn load_program(&self) -> io::Result<()> {
         let positions = self.attached.iter().zip(0..);
         let stalled = positions.filter_map(|(pair, position)| match self.early_drop.get(pair)? {
             EarlyDrop::LongerThan(len) => Some((position, *len)),

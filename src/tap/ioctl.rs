@@ -13,7 +13,9 @@ use crate::packet::Offloads;
 use crate::sys::request_number;
 
 /// The requests that are still made once the backend serves.
-pub const RUNTIME_REQUESTS: [Ioctl; 7] = [
+pub const RUNTIME_REQUESTS: [Ioctl; 9] = [
+    libc::TUNGETIFF,
+    libc::SIOCGIFHWADDR as Ioctl,
     libc::TUNGETSNDBUF,
     libc::TUNSETSNDBUF,
     libc::TUNSETOFFLOAD,

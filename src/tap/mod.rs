@@ -15,9 +15,9 @@ mod ioctl;
 mod monitor;
 mod open;
 mod origin;
-mod pacing;
 mod queueing;
 mod send_buffer;
+mod view;
 
 pub use device::Tap;
 pub use error::Error;
@@ -27,6 +27,7 @@ pub use ioctl::{Flags, RUNTIME_REQUESTS, supported_flags};
 pub use monitor::LinkState;
 pub use open::{Backpressure, Source, clone_device, make_persistent};
 pub use origin::Origin;
-pub use pacing::Pacer;
-pub use queueing::{FIFO_FRAMES, Queueing, SHORT_RING, STOCK_RING, is_stock};
+pub use queueing::{
+    FIFO_FRAMES, Queueing, SHORT_RING, SOCKET_BYTES, SOCKET_FRAMES, STOCK_RING, is_stock,
+};
 pub use send_buffer::SendBuffer;

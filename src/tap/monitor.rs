@@ -1,4 +1,5 @@
-//! Listens to rtnetlink for changes of the device's link, so that the guest can be told of them.
+//! Listens to rtnetlink for changes of the device's link, so that the guest can be told of them, and
+//! of its qdiscs.
 
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd};
@@ -8,7 +9,7 @@ use netlink_sys::protocols::NETLINK_ROUTE;
 
 use crate::netlink::{Kind, Link};
 
-/// Where a link's index is in a message: after the netlink header, the family and the type.
+/// Where a link's index is in a message about it or its qdisc: after the netlink header, and one word.
 const INDEX: std::ops::Range<usize> = 20..24;
 /// The most messages that are read in one go. The rest keep the socket readable.
 const MESSAGES: usize = 64;
@@ -35,6 +36,7 @@ impl Monitor {
         let mut socket = Socket::new(NETLINK_ROUTE)?;
         socket.bind_auto()?;
         socket.add_membership(libc::RTNLGRP_LINK)?;
+        socket.add_membership(libc::RTNLGRP_TC)?;
         Ok(Self(socket))
     }
 

@@ -92,7 +92,8 @@ pub(super) fn examine(
 ) -> Result<Opened, Error> {
     let first = &queues[0];
     let (name, flags) = ioctl::interface(first).map_err(Error::during("query", "the TAP"))?;
-    let link = link_of(netlink, first, &name).map_err(Error::during("query", &name))?;
+    let link =
+        link_of(first, || netlink.link_named(&name)).map_err(Error::during("query", &name))?;
     let link = link.ok_or_else(|| Error::OtherNamespace(name.clone()))?;
 
     // An older kernel ignores the flag, and so does a device that another process opened first.
@@ -111,11 +112,15 @@ pub(super) fn examine(
     Ok(Opened { queues, link, created, backpressure })
 }
 
-/// Another namespace may have a device of the same name, so the address must be the queue's too. A
-/// mismatch says nothing if the address has changed meanwhile, as udev may change it.
-fn link_of(netlink: &Netlink, queue: &File, name: &str) -> io::Result<Option<Link>> {
+/// The device of `queue`, which `find` looks up. If the device is in another namespace, `find` may
+/// meet another of the same name or index, so the address must be the queue's too. A mismatch says
+/// nothing if the address has changed meanwhile, as udev may change it.
+pub(super) fn link_of(
+    queue: &File,
+    find: impl FnOnce() -> io::Result<Option<Link>>,
+) -> io::Result<Option<Link>> {
     let before = ioctl::hardware_address(queue)?;
-    let link = netlink.link_named(name)?;
+    let link = find()?;
     let changed = ioctl::hardware_address(queue)? != before;
     Ok(link.filter(|link| changed || link.address == before))
 }

@@ -1,6 +1,8 @@
 //! Sets the length of the TAP's ring, and the qdisc in front of it. `docs/queues.md` has the
 //! reasons.
 
+use std::io;
+
 use netlink_packet_route::tc::TcHandle;
 
 use super::error::Error;
@@ -14,6 +16,9 @@ pub const SHORT_RING: u32 = 64;
 pub const STOCK_RING: u32 = 1000;
 /// What a stock TAP can hold in its ring and its qdisc together.
 pub const FIFO_FRAMES: u32 = 2 * STOCK_RING;
+/// About what a socket with the default buffer can send before it blocks.
+pub const SOCKET_FRAMES: u32 = 300;
+pub const SOCKET_BYTES: u32 = 150_000;
 const MQ_HANDLE: u16 = 1;
 
 /// What the user asked for.
@@ -51,7 +56,9 @@ impl Queueing {
 
         if let Some(kind) = &self.qdisc {
             install(kind)?;
-        } else if shorten || txqueuelen.is_some_and(|frames| frames < link.txqueuelen) {
+        } else if shorten
+            || txqueuelen.is_some_and(|frames| frames < link.txqueuelen.max(SOCKET_FRAMES))
+        {
             // pfifo_fast would shrink with the ring, and lose bursts that the device used to hold.
             let qdiscs =
                 netlink.qdiscs(link.index).map_err(Error::during("read the qdisc of", name))?;
@@ -69,9 +76,59 @@ impl Queueing {
         }
         Ok(())
     }
+
+    /// Replaces the qdiscs that the kernel has put in front of a short ring by itself. Returns
+    /// whether there were any.
+    pub(super) fn repair(&self, netlink: &Netlink, link: &Link, queues: u16) -> io::Result<bool> {
+        let qdiscs = netlink.qdiscs(link.index)?;
+        let short = of_queues(&qdiscs).filter(|qdisc| has_shrunk(link, qdisc));
+        let places = Vec::from_iter(short.map(|qdisc| qdisc.parent));
+        let Some(first) = places.first() else { return Ok(false) };
+        // Only an mq that has a handle lets its children be replaced one by one.
+        let is_child = *first != TcHandle::ROOT && first.major != 0;
+        let replace = |kind: &str| {
+            if !is_child {
+                return install(netlink, link, queues, kind);
+            }
+            places.iter().try_for_each(|place| {
+                netlink.set_qdisc(link.index, *place, TcHandle::UNSPEC, kind, limit(kind, link))
+            })
+        };
+        match self.qdisc.as_deref() {
+            Some("pfifo_fast") => return Ok(false),
+            Some(kind) => replace(kind)?,
+            None => replace("fq_codel").or_else(|_| replace("pfifo"))?,
+        }
+        Ok(true)
+    }
 }
 
-fn refusal(kind: &str, link: &Link) -> impl FnOnce(std::io::Error) -> Error {
+/// The qdiscs that the device's queues take their frames from: the root, or the children of `mq`.
+fn of_queues(qdiscs: &[Qdisc]) -> impl Iterator<Item = &Qdisc> {
+    let mq = qdiscs.iter().find(|it| it.parent == TcHandle::ROOT && it.stats.kind == "mq");
+    qdiscs.iter().filter(move |qdisc| match mq {
+        Some(mq) => qdisc.parent != TcHandle::ROOT && qdisc.parent.major == mq.handle.major,
+        None => qdisc.parent == TcHandle::ROOT,
+    })
+}
+
+/// Whether `qdisc` has taken its limit from a short ring. The kernel's default has no handle, and
+/// is whatever `net.core.default_qdisc` says.
+fn has_shrunk(link: &Link, qdisc: &Qdisc) -> bool {
+    let follows_ring = match &*qdisc.stats.kind {
+        "pfifo_fast" => true,
+        "pfifo" | "bfifo" | "pfifo_head_drop" => qdisc.handle == TcHandle::UNSPEC,
+        _ => false,
+    };
+    follows_ring && link.txqueuelen < SOCKET_FRAMES
+}
+
+/// Whether some queue of `link` drops frames before their sender would block.
+pub(super) fn cannot_hold_backlog(link: &Link, qdiscs: &[Qdisc]) -> bool {
+    of_queues(qdiscs).any(|qdisc| has_shrunk(link, qdisc) || qdisc.stats.kind == "noqueue")
+}
+
+fn refusal(kind: &str, link: &Link) -> impl FnOnce(io::Error) -> Error {
     move |error| match error.raw_os_error() {
         Some(libc::ENOENT) => Error::UnknownQdisc(kind.into()),
         _ => Error::during("set the qdisc of", &link.name)(error),
@@ -79,7 +136,7 @@ fn refusal(kind: &str, link: &Link) -> impl FnOnce(std::io::Error) -> Error {
 }
 
 /// Queues that an earlier backend did not have got `pfifo_fast`. They get what it gave the others.
-fn match_siblings(netlink: &Netlink, link: &Link) -> std::io::Result<()> {
+fn match_siblings(netlink: &Netlink, link: &Link) -> io::Result<()> {
     let qdiscs = netlink.qdiscs(link.index)?;
     let ours = |qdisc: &&Qdisc| qdisc.parent == TcHandle::ROOT && qdisc.stats.kind == "mq";
     let Some(root) = qdiscs.iter().find(ours) else { return Ok(()) };
@@ -115,7 +172,7 @@ pub fn is_stock(qdiscs: &[Qdisc]) -> bool {
 }
 
 /// Gives each queue a qdisc of its own, so that a full queue does not hold up the others.
-fn install(netlink: &Netlink, link: &Link, queues: u16, kind: &str) -> std::io::Result<()> {
+fn install(netlink: &Netlink, link: &Link, queues: u16, kind: &str) -> io::Result<()> {
     let limit = limit(kind, link);
     if !link.multi_queue || kind == "noqueue" {
         return netlink.set_qdisc(link.index, TcHandle::ROOT, TcHandle::UNSPEC, kind, limit);

@@ -17,6 +17,7 @@ use vhost::vhost_user::{BackendReqHandler, Error as VhostError};
 use vhost_user_backend::VringT;
 
 use super::descriptors::notify;
+use super::device_control::DeviceControl;
 use super::error::{Fatal, ProtocolError};
 use super::message::{Message, Peeked, Scope, VERSION};
 use super::requests::{self, Failure, Handled, Request};
@@ -25,7 +26,7 @@ use super::session::Session;
 use crate::admin::{self, Files};
 use crate::logging::LogLimiter;
 use crate::ring::{Access, CommandRing, Ring};
-use crate::stats::{ControlStats, FrontEnd, QueueStats};
+use crate::stats::{FrontEnd, Mistake, QueueStats};
 use crate::sys;
 use crate::take_over::SavedConnection;
 use crate::tap::LinkState;
@@ -53,17 +54,8 @@ pub enum Progress {
     Closed,
     /// The front end broke the protocol, in the way described.
     Broken(String),
-}
-
-/// What a connection needs of the TAP and its workers.
-pub trait DeviceControl {
-    fn pause(&mut self, scope: Scope) -> Result<(), Fatal>;
-    /// Brings the TAP in line with `session`, and resumes the paused workers.
-    fn apply_session(&mut self, session: &Session) -> Result<(), Fatal>;
-    fn announce(&mut self, frame: &[u8]);
-    fn check_mtu(&mut self, mtu: u16);
-    fn warnings(&self) -> &LogLimiter;
-    fn stats(&mut self) -> &mut ControlStats;
+    /// The same, by a mistake in the VM's or the backend's options.
+    Refused(String, Mistake),
 }
 
 pub struct Connection {
@@ -79,10 +71,13 @@ pub struct Connection {
     misses_due: Option<Instant>,
     /// The control ring on which the driver has made its settings.
     control_ring: Option<RingId>,
+    /// The front end has fallen silent without sharing the guest's memory.
+    lacks_shared_memory: bool,
 }
 
 impl Connection {
-    pub fn new(socket: UnixStream, session: Session) -> io::Result<Self> {
+    pub fn new(socket: UnixStream, mut session: Session) -> io::Result<Self> {
+        session.postcopy.front_end = admin::peer(&socket)?.pid();
         socket.set_nonblocking(false)?;
         // A byte out of band would count as unread, and yet never be read.
         setsockopt(&socket, sockopt::OobInline, &true)?;
@@ -97,6 +92,7 @@ impl Connection {
             review_at: None,
             misses_due: None,
             control_ring: None,
+            lacks_shared_memory: false,
         })
     }
 
@@ -128,7 +124,8 @@ impl Connection {
             connection.decoder.handle_request().map_err(io::Error::other)?;
         }
         connection.socket = OwnedFd::from(files.take(saved.socket)?).into();
-        sys::redirect(&mut connection.decoder, &connection.socket)?;
+        sys::replace_socket(&mut connection.decoder, &connection.socket)?;
+        connection.session().postcopy.front_end = admin::peer(&connection.socket)?.pid();
         connection.review_at = Some(Instant::now() + SILENCE);
         Ok(connection)
     }
@@ -140,7 +137,10 @@ impl Connection {
 
     /// When it has work even if nothing comes.
     pub fn review_at(&self) -> Option<Instant> {
-        self.review_at.into_iter().chain(self.misses_due).min()
+        [self.review_at, self.misses_due, self.session().postcopy.next_count()]
+            .into_iter()
+            .flatten()
+            .min()
     }
 
     /// The front end's process.
@@ -150,6 +150,28 @@ impl Connection {
 
     pub fn summary(&self) -> FrontEnd {
         self.session().summary()
+    }
+
+    /// Follows [`Progress::Closed`].
+    pub fn note_hang_up(&self) {
+        let session = self.session();
+        session.postcopy.forget_front_end(&session.memory);
+    }
+
+    /// False once the front end has hung up, even if messages are left.
+    pub fn is_open(&self) -> bool {
+        !self.readiness().contains(PollFlags::POLLHUP)
+    }
+
+    pub fn lacks_shared_memory(&self) -> bool {
+        self.lacks_shared_memory && self.session().lacks_shared_memory()
+    }
+
+    /// The regions of a QEMU that has more of them than a new connection would allow it.
+    pub fn excess_regions(&self) -> Option<usize> {
+        let session = self.session();
+        let regions = session.memory.len();
+        (session.is_qemu() && regions > session.card.qemu_regions.into()).then_some(regions)
     }
 
     pub fn update_link(&self, link: LinkState) {
@@ -175,7 +197,7 @@ impl Connection {
     fn serve_command(&mut self, device: &mut impl DeviceControl) -> Result<(), Fatal> {
         let Some(kick) = self.command_kick() else { return Ok(()) };
         let _ = (&*kick).read(&mut [0; 8]);
-        let mut session = self.session.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut session = lock(&self.session);
         let look = |id, ring: &mut CommandRing<'_>| (id, ring.is_new(), ring.command());
         let Some((id, is_new, command)) = with_control_ring(&session, device.warnings(), look)
         else {
@@ -215,8 +237,10 @@ impl Connection {
             return Ok(self.wait("it does not read its replies"));
         }
         self.waiting_since = None;
+        self.session().note_message(&message);
         log::debug!("front end: {:?}", message.request);
 
+        let was_resumed = self.session().postcopy.is_resumed();
         let (scope, mtu) = (message.scope(&self.socket), self.session().format().mtu);
         device.pause(scope)?;
         if scope != Scope::NoPair {
@@ -228,6 +252,12 @@ impl Connection {
                 if self.session().format().mtu != mtu {
                     device.pause(Scope::AllPairs)?;
                 }
+                if self.session().postcopy.is_resumed() && !was_resumed {
+                    device.warnings().warn(format_args!(
+                        "this guest's post-copy migration began under an earlier backend, so \
+                         frames wait until it brings their pages by itself"
+                    ));
+                }
                 let removal = message.request == FrontendReq::REM_MEM_REG;
                 self.settling_until = removal.then(|| Instant::now() + SETTLING);
                 self.settle(device)
@@ -237,18 +267,35 @@ impl Connection {
                 Ok(Progress::Closed)
             }
             Err(Failure::Connection(error)) => {
-                Ok(Progress::Broken(format!("{:?}: {}", message.request, describe(error))))
+                let mistake = mistake_behind(&error);
+                let cause = format!("{:?}: {}", message.request, describe(error));
+                Ok(match mistake {
+                    Some(mistake) => Progress::Refused(cause, mistake),
+                    None => Progress::Broken(cause),
+                })
             }
         }
     }
 
-    /// Once the front end is silent, ends a pause that holds for only some rings, and says which
-    /// rings cannot start.
+    /// Ends a post-copy migration of which no END comes. Once the front end is silent, ends a pause
+    /// that holds for only some rings, and says which rings cannot start.
     fn review(&mut self, device: &mut impl DeviceControl) -> Result<Progress, Fatal> {
-        if self.review_at.take_if(|at| *at <= Instant::now()).is_none() {
+        let (now, mut session) = (Instant::now(), lock(&self.session));
+        if session.postcopy.has_all_pages(now) {
+            device.pause(Scope::AllPairs)?;
+            if let Err(error) = session.postcopy.end() {
+                return Ok(Progress::Broken(error.to_string()));
+            }
+            device.apply_session(&session)?;
+        }
+        if self.review_at.take_if(|at| *at <= now).is_none() {
             return Ok(Progress::Served);
         }
-        let mut session = self.session();
+        self.lacks_shared_memory = session.lacks_shared_memory();
+        if self.lacks_shared_memory && session.memory.len() == 0 {
+            device.warnings().warn(format_args!("{}", Mistake::MemoryNotShared));
+            return Ok(Progress::Served);
+        }
         let (rings, common) = session.rings_mut();
         for (ring, parts) in rings.take_incomplete(common) {
             let parts = Vec::from_iter(parts.iter().map(Part::to_string)).join(", ");
@@ -300,8 +347,12 @@ impl Connection {
     }
 
     fn session(&self) -> MutexGuard<'_, Session> {
-        self.session.lock().unwrap_or_else(PoisonError::into_inner)
+        lock(&self.session)
     }
+}
+
+fn lock(session: &Mutex<Session>) -> MutexGuard<'_, Session> {
+    session.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 impl AsFd for Connection {
@@ -322,6 +373,14 @@ fn with_control_ring<T>(
     let context = config.context(&memory, Access::Both, &uncounted, warnings);
     let Poll::Ready(ring) = Ring::open(&mut state, context) else { return None };
     Some(step(config.id, &mut CommandRing(ring?)))
+}
+
+fn mistake_behind(error: &VhostError) -> Option<Mistake> {
+    let VhostError::ReqHandlerError(cause) = error else { return None };
+    match cause.get_ref()?.downcast_ref()? {
+        ProtocolError::NoSuchRing { .. } => Some(Mistake::TooManyPairs),
+        _ => None,
+    }
 }
 
 fn describe(error: VhostError) -> String {

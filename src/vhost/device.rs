@@ -1,17 +1,20 @@
 //! The TAP and its workers. They outlive each connection, and are configured from its session.
 //!
 //! Invariant: before a queue is detached or loses its carrier, its frames are read and counted,
-//! since the kernel would purge them uncounted.
+//! since the kernel would purge them uncounted. A change to the TAP that fails is tried again, and
+//! never ends the backend.
 
+use std::collections::BTreeMap;
 use std::io;
-use std::os::fd::BorrowedFd;
+use std::time::{Duration, Instant};
 
-use super::connection::DeviceControl;
+use super::device_control::DeviceControl;
 use super::error::Fatal;
 use super::features::Card;
 use super::health::{Change, HealthLog};
 use super::message::Scope;
-use super::postcopy::Pager;
+use super::pacing::Pacer;
+use super::postcopy::PostcopySupport;
 use super::session::{QueueUse, Session};
 use crate::admin::Files;
 use crate::logging::{LogLimiter, LogWriter};
@@ -21,26 +24,37 @@ use crate::rate_limit::Limits;
 use crate::rx_policy::{Gso, Health};
 use crate::stats::{ControlStats, DropReason, PairStats, TapStats};
 use crate::take_over::{SavedDevice, WorkerSnapshot};
-use crate::tap::{EarlyDrop, LinkState, Origin, Pacer, Tap};
-use crate::worker::{self, PairConfig, Status, Worker};
+use crate::tap::{EarlyDrop, Origin, Tap};
+use crate::worker::{PairConfig, Status, Worker};
 
 /// A qdisc refills the TAP's ring in a softirq, so a round of draining may yield only one ring's
 /// worth. This many pass 16,384 frames through a ring of 4.
 const DRAIN_ROUNDS: usize = 4096;
 /// The softirq may lag. A backlog that does not shrink for this many rounds is shaped or still fed.
 const ROUNDS_WITHOUT_PROGRESS: usize = 20;
+/// The time after which a change to the TAP that has failed is tried again.
+const RETRY: Duration = Duration::from_secs(1);
 
 pub struct Device {
     tap: Tap,
     card: Card,
     workers: Vec<Worker>,
-    pager: Option<Pager>,
-    carrier: bool,
+    postcopy: PostcopySupport,
     coalescing: Coalescing,
     gso: Gso,
-    /// What the guest has accepted, and what the TAP has been told.
+    /// What the guest has accepted.
     accepted: Offloads,
+    /// What the TAP has been told, if that is known.
     offloads: Option<Offloads>,
+    carrier: Option<bool>,
+    /// When to try again, after a change to the TAP has failed.
+    retry_at: Option<Instant>,
+    pacer: Pacer,
+    /// Until then, the front end and the workers may cause no further change to the TAP.
+    front_end_paced: Option<Instant>,
+    workers_paced: Option<Instant>,
+    /// A worker has changed its status meanwhile.
+    status_pending: bool,
     /// No RX ring of this front end has run yet, so a stall is to be expected.
     booting: bool,
     health: Vec<HealthLog>,
@@ -58,7 +72,7 @@ impl Device {
         tap: Tap,
         card: Card,
         workers: Vec<Worker>,
-        pager: Option<Pager>,
+        postcopy: PostcopySupport,
         coalescing: Coalescing,
         limits: Limits,
     ) -> Self {
@@ -69,12 +83,17 @@ impl Device {
             tap,
             card,
             workers,
-            pager,
-            carrier: false,
+            postcopy,
             coalescing,
             gso: Gso::All,
             accepted: Offloads::empty(),
             offloads: None,
+            carrier: None,
+            retry_at: None,
+            pacer: Pacer::default(),
+            front_end_paced: None,
+            workers_paced: None,
+            status_pending: false,
             booting: true,
             limits,
             stats: ControlStats::default(),
@@ -92,69 +111,115 @@ impl Device {
 
     /// Pauses the workers, and takes what they hold.
     pub fn take_snapshot(&mut self) -> Result<Vec<WorkerSnapshot>, Fatal> {
-        Ok(self.workers.iter_mut().map(Worker::take_snapshot).collect::<Result<_, _>>()?)
+        self.workers.iter_mut().map(Worker::take_snapshot).collect()
     }
 
     pub fn restore_snapshot(&mut self, snapshots: Vec<WorkerSnapshot>) -> Result<(), Fatal> {
-        Ok(self
-            .workers
-            .iter_mut()
-            .zip(snapshots)
-            .try_for_each(|(worker, snapshot)| worker.restore_snapshot(snapshot))?)
+        let mut pairs = self.workers.iter_mut().zip(snapshots);
+        pairs.try_for_each(|(worker, snapshot)| worker.restore_snapshot(snapshot))
     }
 
-    /// Takes the TAP from a predecessor that has let go of it.
-    pub fn take_ownership(&mut self, saved: SavedDevice, sndbuf: Option<u32>) -> Result<(), Fatal> {
+    /// Takes the TAP from a predecessor that has let go of it. That cannot be undone, so it cannot
+    /// fail.
+    pub fn take_ownership(&mut self, saved: SavedDevice, sndbuf: Option<u32>) {
         self.stats =
             ControlStats { take_overs: saved.stats.take_overs.saturating_add(1), ..saved.stats };
-        self.tap.set_send_buffer(sndbuf)?;
-        Ok(self.tap.take_ownership()?)
+        self.tap.choose_send_buffer(sndbuf);
+        self.change_tap("set the filter and the send buffer", Tap::refresh);
     }
 
     pub fn new_session(&self) -> Session {
-        Session::new(&self.card, self.tap.link_state(), self.pager.clone())
+        Session::new(&self.card, self.tap.link_state(), self.postcopy.clone())
     }
 
-    /// What becomes readable when the TAP's link may have changed.
-    pub fn link_events(&self) -> BorrowedFd<'_> {
-        self.tap.link_events()
+    pub fn tap(&self) -> &Tap {
+        &self.tap
     }
 
-    pub fn update_link(&mut self) -> LinkState {
-        self.tap.update_link()
+    pub fn handle_link_events(&mut self) {
+        self.tap.handle_link_events();
+    }
+
+    /// Whether the guest kicks rings that look blank, as those in private memory do.
+    pub fn kicks_blank_rings(&self) -> bool {
+        self.workers[0].kicked_blank_ring()
     }
 
     /// Another VM has come, which owes nothing for the last. It holds from each worker's next resume.
     pub fn forget_debts(&mut self) {
         self.limits.as_changes().apply(&mut self.limits);
-        self.tap.replace_pacer(Pacer::default());
+        self.pacer = Pacer::default();
+    }
+
+    /// Until then, the front end's messages and the driver's commands must wait.
+    pub fn front_end_paced(&self) -> Option<Instant> {
+        self.front_end_paced
+    }
+
+    /// When `apply_worker_status` or `take_retry` has work, even if nothing comes.
+    pub fn due(&self) -> Option<Instant> {
+        let status = if self.status_pending { self.workers_paced } else { None };
+        status.into_iter().chain(self.retry_at).min()
+    }
+
+    /// Whether the changes that have failed are due again. The workers must then be paused and
+    /// resumed, which makes the rest of those.
+    pub fn take_retry(&mut self) -> bool {
+        let due = self.retry_at.take_if(|at| *at <= Instant::now()).is_some();
+        if due {
+            self.change_tap("set the filter and the send buffer", Tap::refresh);
+        }
+        due
     }
 
     /// The front end has gone: its frames are discarded, and the TAP shows no carrier.
     pub fn disconnect(&mut self) -> Result<(), Fatal> {
         self.pause(Scope::AllPairs)?;
-        // The next front end would wait if this were paced by what the last has used up.
-        let pacer = self.tap.replace_pacer(Pacer::default());
         for pair in (0..self.workers.len()).rev() {
             if self.tap.is_attached(pair) {
                 self.stop_queue(pair, DropReason::Disconnected)?;
             }
         }
-        (self.booting, self.accepted) = (true, Offloads::empty());
-        self.update_offloads()?;
-        self.tap.replace_pacer(pacer);
-        self.workers.iter_mut().try_for_each(|worker| Ok(worker.resume(PairConfig::default())?))
+        self.booting = true;
+        self.accepted = Offloads::empty();
+        self.update_offloads();
+        // The next front end does not wait for what the last has caused.
+        self.tap.take_changes();
+        self.front_end_paced = None;
+        (0..self.workers.len()).try_for_each(|pair| self.resume(pair, PairConfig::default()))
     }
 
-    /// Brings the TAP in line with the workers, after one has changed its status.
-    pub fn apply_worker_status(&mut self) -> Result<(), Fatal> {
-        self.workers.iter_mut().try_for_each(Worker::check)?;
+    /// Gives a worker what the front end has set up for it, and what the device adds.
+    fn resume(&mut self, pair: usize, config: PairConfig) -> Result<(), Fatal> {
+        self.workers[pair].resume(PairConfig {
+            limits: self.limits.clone(),
+            send_buffer: self.tap.send_buffer(pair),
+            short_qdisc: self.tap.has_short_qdisc(),
+            filtered: self.tap.origin() == Some(Origin::Filtered),
+            ..config
+        })
+    }
+
+    /// A worker has changed its status, or has ended.
+    pub fn note_worker_status(&mut self) -> Result<(), Fatal> {
+        self.status_pending = true;
+        self.workers.iter_mut().try_for_each(Worker::check)
+    }
+
+    /// Brings the TAP in line with the workers, as soon as the pacing allows. Of several changes
+    /// meanwhile, only the last is made.
+    pub fn apply_worker_status(&mut self) {
+        if !self.status_pending || self.workers_paced.is_some_and(|end| Instant::now() < end) {
+            return;
+        }
+        self.status_pending = false;
         let statuses = Vec::from_iter(self.workers.iter().map(Worker::status));
         let early_drop =
             |(pair, status): (usize, &Status)| Some((pair, status.early_drop.clone()?));
-        self.tap.set_early_drop(statuses.iter().enumerate().filter_map(early_drop).collect())?;
+        self.set_early_drop(statuses.iter().enumerate().filter_map(early_drop).collect());
         self.gso = statuses.iter().map(|status| status.gso).min().unwrap_or_default();
-        self.update_offloads()?;
+        self.update_offloads();
+        self.workers_paced = self.pacer.charge(self.tap.take_changes());
         for (pair, Status { health, .. }) in statuses.into_iter().enumerate() {
             if health != self.health[pair].health() {
                 let drops = &self.workers[pair].stats().rx.queue.drops;
@@ -164,7 +229,6 @@ impl Device {
                 self.health[pair].update(change, &self.warnings, &self.notices);
             }
         }
-        Ok(())
     }
 
     pub fn tap_stats(&self) -> TapStats {
@@ -184,12 +248,38 @@ impl Device {
         self.workers.iter().map(|worker| worker.stats().clone()).collect()
     }
 
-    fn update_offloads(&mut self) -> Result<(), Fatal> {
-        let offloads = self.coalescing.tap_offloads(self.accepted, self.gso);
-        if self.offloads.replace(offloads) != Some(offloads) {
-            self.tap.set_offloads(offloads)?;
+    /// Returns whether the change has been made. If not, it is logged, and tried again later.
+    fn change_tap(&mut self, what: &str, change: impl FnOnce(&mut Tap) -> io::Result<()>) -> bool {
+        let Err(error) = change(&mut self.tap) else { return true };
+        // A TAP that has been deleted ends its workers, which say so.
+        if !matches!(error.raw_os_error(), Some(libc::EBADFD | libc::ENODEV)) {
+            self.warnings.warn(format_args!("cannot {what}, and will try again: {error}"));
         }
-        Ok(())
+        self.retry_at.get_or_insert_with(|| Instant::now() + RETRY);
+        false
+    }
+
+    fn update_offloads(&mut self) {
+        let offloads = self.coalescing.tap_offloads(self.accepted, self.gso);
+        if self.offloads != Some(offloads) {
+            let done = self.change_tap("set the offloads", |tap| tap.set_offloads(offloads));
+            self.offloads = done.then_some(offloads);
+        }
+    }
+
+    fn set_carrier(&mut self, on: bool) {
+        if self.carrier != Some(on) {
+            self.carrier =
+                self.change_tap("set the carrier", |tap| tap.set_carrier(on)).then_some(on);
+        }
+    }
+
+    fn set_early_drop(&mut self, pairs: BTreeMap<usize, EarlyDrop>) {
+        self.change_tap("set the filter", |tap| tap.set_early_drop(pairs));
+    }
+
+    fn set_attached(&mut self, pair: usize, attached: bool) {
+        self.change_tap("attach or detach a queue", |tap| tap.set_attached(pair, attached));
     }
 
     /// Stops the flow of frames to a pair. The kernel would purge those that wait without counting
@@ -199,26 +289,26 @@ impl Device {
         others.remove(&pair);
         let mut with_it = others.clone();
         with_it.insert(pair, EarlyDrop::ALL);
-        self.tap.set_early_drop(with_it)?;
+        self.set_early_drop(with_it);
         self.health[pair] = HealthLog::default();
         self.drain(pair, |worker| worker.flush(reason))?;
         if pair == 0 {
-            self.carrier = false;
-            self.tap.set_carrier(false)?;
+            self.set_carrier(false);
         } else {
             if pair != self.tap.last_attached() {
                 self.drain(self.tap.last_attached(), Worker::drain)?;
             }
-            self.tap.set_attached(pair, false)?;
+            self.set_attached(pair, false);
         }
-        Ok(self.tap.set_early_drop(others)?)
+        self.set_early_drop(others);
+        Ok(())
     }
 
     /// Has a pair's worker `read` its queue for as long as that empties the qdisc in front of it.
     fn drain(
         &mut self,
         pair: usize,
-        read: impl Fn(&mut Worker) -> Result<(), worker::Error>,
+        read: impl Fn(&mut Worker) -> Result<(), Fatal>,
     ) -> Result<(), Fatal> {
         let (mut lowest, mut without_progress) = (u64::MAX, 0);
         for _ in 0..DRAIN_ROUNDS {
@@ -241,30 +331,29 @@ impl DeviceControl for Device {
             Scope::Pair(pair) => self.workers.get_mut(pair..=pair).unwrap_or_default(),
             Scope::AllPairs => &mut self.workers[..],
         };
-        Ok(workers.iter_mut().try_for_each(Worker::pause)?)
+        workers.iter_mut().try_for_each(Worker::pause)
     }
 
     fn apply_session(&mut self, session: &Session) -> Result<(), Fatal> {
         self.accepted = session.offloads();
-        self.update_offloads()?;
+        self.update_offloads();
         for pair in 1..self.workers.len() {
             match (self.tap.is_attached(pair), session.queue_use(pair)) {
-                (false, QueueUse::Attach) => self.tap.set_attached(pair, true)?,
+                (false, QueueUse::Attach) => self.set_attached(pair, true),
                 (true, QueueUse::Detach) => self.stop_queue(pair, DropReason::QueueDisabled)?,
                 _ => {}
             }
         }
-        if !std::mem::replace(&mut self.carrier, true) {
-            self.tap.set_carrier(true)?;
+        self.set_carrier(true);
+        if let Some(end) = self.pacer.charge(self.tap.take_changes()) {
+            self.front_end_paced = Some(end);
         }
-        for (pair, worker) in
-            self.workers.iter_mut().enumerate().filter(|(_, worker)| worker.is_paused())
-        {
-            let filtered = self.tap.origin() == Some(Origin::Filtered);
-            let (limits, send_buffer) = (self.limits.clone(), self.tap.send_buffer(pair));
-            let config = PairConfig { limits, send_buffer, filtered, ..session.pair_config(pair) };
-            self.booting &= config.rx.is_none();
-            worker.resume(config)?;
+        for pair in 0..self.workers.len() {
+            if self.workers[pair].is_paused() {
+                let config = session.pair_config(pair);
+                self.booting &= config.rx.is_none();
+                self.resume(pair, config)?;
+            }
         }
         Ok(())
     }
@@ -285,7 +374,9 @@ impl DeviceControl for Device {
     }
 
     fn check_mtu(&mut self, mtu: u16) {
-        if let Some(ours) = self.tap.mtu().ok().filter(|ours| *ours != u32::from(mtu)) {
+        if let Some(ours) =
+            self.tap.current_link().map(|link| link.mtu).filter(|ours| *ours != u32::from(mtu))
+        {
             self.warnings.warn(format_args!(
                 "the guest's MTU is {mtu} and the TAP's is {ours}; fix: sudo ip link set {} mtu {mtu}",
                 self.tap.name()

@@ -2,13 +2,11 @@
 
 use std::io;
 
-use crate::worker;
-
 /// The front end broke the protocol. That costs its connection.
 #[derive(Debug, thiserror::Error)]
 pub enum ProtocolError {
     #[error(
-        "there is no ring {ring}, since the backend has {pairs} queue pair(s); start it with more --queue-pairs"
+        "there is no ring {ring}, since the backend has {pairs} queue pair(s); start it with as many --queue-pairs as the VM's card has queues"
     )]
     NoSuchRing { ring: u32, pairs: usize },
     #[error("its size, its contents or its number of descriptors is wrong")]
@@ -36,7 +34,7 @@ pub enum ProtocolError {
     #[error("memory regions overlap, or overflow the address space")]
     RegionLayout,
     #[error("there are more than {0} memory regions")]
-    TooManyRegions(usize),
+    TooManyRegions(u16),
     #[error("{0} is not a valid value")]
     Value(u64),
     #[error("it comes out of turn in a post-copy migration, or that was not offered")]
@@ -45,33 +43,16 @@ pub enum ProtocolError {
         "userfaultfd failed: {0}; post-copy needs memory on tmpfs or hugetlbfs, such as a memfd"
     )]
     Userfault(io::Error),
+    #[error("this guest is in a post-copy migration, and the backend cannot use userfaultfd")]
+    NoUserfault,
+    #[error("cannot read whether this guest is in a post-copy migration: {0}")]
+    Marker(io::Error),
     #[error("it is not supported")]
     Unsupported,
 }
 
-/// The backend cannot go on.
-#[derive(Debug, thiserror::Error)]
-pub enum Fatal {
-    #[error(transparent)]
-    Worker(worker::Error),
-    #[error("cannot control the TAP: {0}")]
-    Tap(io::Error),
-}
-
-impl From<worker::Error> for Fatal {
-    fn from(error: worker::Error) -> Self {
-        Self::Worker(error)
-    }
-}
-
-impl From<io::Error> for Fatal {
-    fn from(error: io::Error) -> Self {
-        match error.raw_os_error() {
-            Some(libc::EBADFD | libc::ENODEV) => Self::Worker(worker::Error::TapDeleted),
-            _ => Self::Tap(error),
-        }
-    }
-}
+/// The backend cannot go on, which only the failure of a worker brings about.
+pub type Fatal = crate::worker::Error;
 
 impl From<ProtocolError> for vhost::vhost_user::Error {
     fn from(error: ProtocolError) -> Self {

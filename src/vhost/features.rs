@@ -21,6 +21,9 @@ pub const PROTOCOL: Protocol = Protocol::MQ
     .union(Protocol::CONFIG)
     .union(Protocol::CONFIGURE_MEM_SLOTS);
 
+/// A ring's index has eight bits in some messages.
+pub const MAX_PAIRS: u16 = 128;
+
 /// "IOMMU support": misses need the first, and invalidations the second.
 pub const IOMMU_NEEDS: Protocol = Protocol::BACKEND_REQ.union(Protocol::REPLY_ACK);
 
@@ -91,6 +94,8 @@ pub struct Card {
     pub pairs: u16,
     pub offloads: OffloadSet,
     pub mac: Option<[u8; 6]>,
+    /// The memory regions that QEMU may have.
+    pub qemu_regions: u16,
 }
 
 impl Card {
@@ -106,6 +111,10 @@ impl Card {
 }
 
 impl Features {
+    /// Those for which a driver reads the configuration space (virtio 1.2, 5.1.4).
+    pub const WITH_CONFIG: Self =
+        Self::MAC.union(Self::STATUS).union(Self::MQ).union(Self::MTU).union(Self::GUEST_ANNOUNCE);
+
     /// Those that say what the guest can receive.
     pub fn receive_offloads(self) -> Self {
         self & OFFLOADS.iter().map(|(_, guest, _)| *guest).collect()
@@ -142,7 +151,8 @@ mod tests {
     #[test]
     fn an_offload_that_the_kernel_lacks_is_not_offered() {
         let offloads = OffloadSet::both(Offloads::all() - Offloads::USO);
-        let missing = Features::all() - Card { pairs: 1, offloads, mac: Some([2; 6]) }.features();
+        let card = Card { pairs: 1, offloads, mac: Some([2; 6]), qemu_regions: 8 };
+        let missing = Features::all() - card.features();
         assert_eq!(missing, Features::GUEST_USO4 | Features::GUEST_USO6 | Features::HOST_USO);
     }
 

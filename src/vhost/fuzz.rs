@@ -15,11 +15,11 @@ use vhost::vhost_user::message::FrontendReq::{self, *};
 use vhost_user_backend::VringT;
 use vmm_sys_util::sock_ctrl_msg::ScmSocket;
 
-use super::connection::DeviceControl;
+use super::error::Fatal;
 use super::features::{Features, PROTOCOL};
 use super::message::Scope;
 use super::session::Session;
-use super::{Card, Connection, Fatal, OffloadSet, Pager, Progress};
+use super::{Card, Connection, DeviceControl, OffloadSet, PostcopySupport, Progress};
 use crate::admin::Files;
 use crate::fuzzing::{Number, next};
 use crate::logging::LogLimiter;
@@ -71,9 +71,11 @@ impl DeviceControl for NoDevice {
 }
 
 fn new_session(pairs: u16) -> Session {
-    static PAGER: LazyLock<Pager> = LazyLock::new(|| Pager::spawn().unwrap());
-    let card = Card { pairs, offloads: OffloadSet::both(Offloads::all()), mac: None };
-    Session::new(&card, LinkState { up: true, mtu: 1500 }, Some(PAGER.clone()))
+    static POSTCOPY: LazyLock<PostcopySupport> =
+        LazyLock::new(|| PostcopySupport::new(true, None).unwrap());
+    let card =
+        Card { pairs, offloads: OffloadSet::both(Offloads::all()), mac: None, qemu_regions: 512 };
+    Session::new(&card, LinkState { up: true, mtu: 1500 }, POSTCOPY.clone())
 }
 
 /// The front end's side.

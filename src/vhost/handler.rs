@@ -14,8 +14,9 @@ use vhost::vhost_user::{
 };
 
 use super::error::ProtocolError;
-use super::features::Features;
+use super::features::{Features, MAX_PAIRS};
 use super::memory::{self, MAX_REGIONS, MemoryTable};
+use super::offer::TABLE_REGIONS;
 use super::rings::{Common, Rings, Vring};
 use super::session::Session;
 use crate::ring::DirtyLog;
@@ -43,7 +44,7 @@ impl Session {
     }
 
     fn memory_changed(&mut self) -> Result<()> {
-        self.postcopy.memory_changed(&self.memory.memory())?;
+        self.postcopy.memory_changed(&self.memory, self.rings.have_run())?;
         self.change_rings(Rings::memory_changed)
     }
 
@@ -66,7 +67,13 @@ impl VhostUserBackendReqHandlerMut for Session {
         Ok(())
     }
 
+    /// libkrun asks only before it has negotiated, and QEMU again afterwards. Without `CONFIG`,
+    /// libkrun's guest would read its configuration as zeros, and so find its link down.
     fn get_features(&mut self) -> Result<u64> {
+        let has_config = self.offered_protocol().contains(VhostUserProtocolFeatures::CONFIG);
+        if !has_config && self.protocol.is_empty() {
+            return Ok((self.offered_features() - Features::WITH_CONFIG).bits());
+        }
         Ok(self.offered_features().bits())
     }
 
@@ -86,9 +93,13 @@ impl VhostUserBackendReqHandlerMut for Session {
         Ok(())
     }
 
-    /// Most front ends take this as a count of rings. QEMU takes it as one of pairs, and so learns
-    /// only from a ring that does not exist that it has asked for too many.
+    /// Most front ends take this as a count of rings. QEMU takes it as one of pairs, and if it
+    /// wants more, reconnects for ever without saying so. It is let go on to a ring that does not
+    /// exist, so that the backend can name the mistake.
     fn get_queue_num(&mut self) -> Result<u64> {
+        if self.is_qemu() {
+            return Ok(MAX_PAIRS.into());
+        }
         Ok(self.rings.iter().len() as u64)
     }
 
@@ -106,7 +117,10 @@ impl VhostUserBackendReqHandlerMut for Session {
     }
 
     fn get_max_mem_slots(&mut self) -> Result<u64> {
-        Ok(MAX_REGIONS as u64)
+        if self.is_qemu() && self.card.qemu_regions > TABLE_REGIONS {
+            return Ok(self.card.qemu_regions.into());
+        }
+        Ok(MAX_REGIONS.into())
     }
 
     fn add_mem_region(
@@ -122,7 +136,7 @@ impl VhostUserBackendReqHandlerMut for Session {
 
     fn remove_mem_region(&mut self, region: &VhostUserSingleMemoryRegion) -> Result<()> {
         self.memory.remove(region);
-        Ok(self.postcopy.memory_changed(&self.memory.memory())?)
+        Ok(self.postcopy.memory_changed(&self.memory, self.rings.have_run())?)
     }
 
     fn set_log_base(&mut self, log: &VhostUserLog, file: File) -> Result<()> {

@@ -4,6 +4,7 @@
 
 use std::fs::File;
 use std::ops::Range;
+use std::os::unix::fs::MetadataExt;
 use std::sync::Arc;
 
 use nix::sys::statfs::{HUGETLBFS_MAGIC, fstatfs};
@@ -17,7 +18,7 @@ use super::error::ProtocolError;
 use crate::sys;
 
 /// The most regions: as many as QEMU uses.
-pub const MAX_REGIONS: usize = 512;
+pub const MAX_REGIONS: u16 = 512;
 
 /// Where a region is for the guest and for the front end.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -56,6 +57,10 @@ impl MemoryTable {
             .filter_map(move |placement| Some((*placement, &**mapping(placement)?)))
     }
 
+    pub fn len(&self) -> usize {
+        self.placements.len()
+    }
+
     /// Adding a region again replaces it: QEMU 7.2 repeats each message for each pair.
     pub fn add(&mut self, region: &VhostUserMemoryRegion, file: File) -> Result<(), ProtocolError> {
         let placement = Placement::from(region);
@@ -63,7 +68,7 @@ impl MemoryTable {
         let mapping = GuestRegionMmap::new(mapping, GuestAddress(placement.guest))
             .ok_or(ProtocolError::RegionLayout)?;
         self.remove(region);
-        if self.placements.len() == MAX_REGIONS {
+        if self.placements.len() == usize::from(MAX_REGIONS) {
             return Err(ProtocolError::TooManyRegions(MAX_REGIONS));
         }
         self.memory = self
@@ -131,6 +136,14 @@ pub fn parse_table(body: &[u8], files: usize) -> Option<Vec<VhostUserMemoryRegio
     });
     Some(Vec::from_iter(valid))
         .filter(|regions| [regions.len(), header.num_regions as usize] == [files; 2])
+}
+
+/// A file's device and inode.
+pub type FileId = [u64; 2];
+
+pub fn file_id(mapping: &MmapRegion) -> Option<FileId> {
+    let file = mapping.file_offset()?.file().metadata().ok()?;
+    Some([file.dev(), file.ino()])
 }
 
 /// Maps part of a file. Touching a mapping beyond its file's end would kill the process.

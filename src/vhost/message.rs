@@ -167,12 +167,21 @@ impl Message {
         body.try_into().map_err(|_| invalid(format!("it has {} bytes, not {N}", self.size)))
     }
 
+    pub fn needs_reply(&self) -> bool {
+        self.flags & VhostUserHeaderFlag::NEED_REPLY.bits() != 0
+    }
+
     /// Answers the message, if it asks for that.
-    pub fn acknowledge(&self, socket: &UnixStream, success: bool) -> io::Result<()> {
-        if self.flags & VhostUserHeaderFlag::NEED_REPLY.bits() == 0 {
+    pub fn acknowledge(
+        &self,
+        socket: &UnixStream,
+        success: bool,
+        files: &[BorrowedFd<'_>],
+    ) -> io::Result<()> {
+        if !self.needs_reply() {
             return Ok(());
         }
-        send(socket, &reply(self.request, &u64::from(!success).to_ne_bytes()), None)
+        send(socket, &reply(self.request, &u64::from(!success).to_ne_bytes()), files)
     }
 }
 
@@ -183,9 +192,10 @@ pub fn reply(request: FrontendReq, body: &[u8]) -> Vec<u8> {
 }
 
 /// Fails rather than waits for a front end that does not read. Under 32 KiB are never cut.
-pub fn send(socket: &UnixStream, bytes: &[u8], file: Option<BorrowedFd<'_>>) -> io::Result<()> {
-    let (parts, file) = ([IoSlice::new(bytes)], file.map(|file| [file.as_raw_fd()]));
-    let rights = file.as_ref().map(|file| ControlMessage::ScmRights(file));
+pub fn send(socket: &UnixStream, bytes: &[u8], files: &[BorrowedFd<'_>]) -> io::Result<()> {
+    let (parts, files) =
+        ([IoSlice::new(bytes)], Vec::from_iter(files.iter().map(AsRawFd::as_raw_fd)));
+    let rights = (!files.is_empty()).then_some(ControlMessage::ScmRights(&files));
     let flags = MsgFlags::MSG_DONTWAIT | MsgFlags::MSG_NOSIGNAL;
     Ok(sendmsg::<()>(socket.as_raw_fd(), &parts, rights.as_slice(), flags, None).map(drop)?)
 }

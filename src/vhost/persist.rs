@@ -29,7 +29,8 @@ impl Session {
     /// All workers must be paused. The IOTLB is not saved, since a successor can ask again.
     pub fn save(&self, files: &mut Files) -> io::Result<SavedSession> {
         // A ring that has run without post-copy shows that the migration has ended without.
-        if self.postcopy.is_listening() || (self.postcopy.is_advised() && !self.rings.have_run()) {
+        let may_turn = self.postcopy.is_advised() && !self.rings.have_run();
+        if self.postcopy.pages_may_be_missing() || may_turn {
             return Err(io::Error::other(
                 "a guest is migrating here with post-copy, and its page faults cannot pass to \
                  another process; try again when the migration has ended",
@@ -43,6 +44,8 @@ impl Session {
             offered: self.offered.bits(),
             features: self.features.map(|features| features.bits()),
             protocol: self.protocol.bits(),
+            is_new: self.withheld.is_none(),
+            withheld: self.withheld.map_or(0, |withheld| withheld.bits()),
             log: self.log.as_ref().map(|log| save_mapping(log.bitmap(), files)).transpose()?,
             mtu: self.mtu,
             config_mac: self.config.mac,
@@ -64,6 +67,8 @@ impl Session {
         let protocol = VhostUserProtocolFeatures::from_bits(saved.protocol);
         self.protocol =
             protocol.filter(|protocol| PROTOCOL.contains(*protocol)).ok_or_else(unknown)?;
+        let withheld = VhostUserProtocolFeatures::from_bits_truncate(saved.withheld);
+        self.withheld = (!saved.is_new).then_some(withheld);
         for Region { guest, front_end, mapping } in &saved.regions {
             let region =
                 VhostUserMemoryRegion::new(*guest, mapping.size, *front_end, mapping.offset);

@@ -18,8 +18,8 @@ use vhost::vhost_user::{
 };
 use vm_memory::ByteValued;
 
-use super::connection::DeviceControl;
 use super::descriptors::notifier;
+use super::device_control::DeviceControl;
 use super::error::{Fatal, ProtocolError};
 use super::iommu::IotlbMessage;
 use super::message::{self, Message, Scope, reply};
@@ -70,7 +70,10 @@ impl<D: DeviceControl> Request<'_, D> {
         if !matches!(result, Ok(Handled::No | Handled::Replied))
             && self.session.protocol.contains(VhostUserProtocolFeatures::REPLY_ACK)
         {
-            let acknowledged = self.message.acknowledge(self.socket, result.is_ok());
+            let is_qemu = self.session.is_qemu();
+            let files =
+                if is_qemu { self.session.postcopy.take_placeholders() } else { Vec::new() };
+            let acknowledged = self.message.acknowledge(self.socket, result.is_ok(), &files);
             acknowledged.map_err(VhostError::SocketBroken)?;
         }
         result
@@ -80,7 +83,7 @@ impl<D: DeviceControl> Request<'_, D> {
         let postcopy = self.session.postcopy.is_listening();
         match self.message.request {
             _ if postcopy && self.message.is_confirmation() => self.confirm_memory()?,
-            FrontendReq::ADD_MEM_REG if postcopy => return self.add_region(),
+            FrontendReq::ADD_MEM_REG => return self.add_region(),
             FrontendReq::SET_MEM_TABLE => return self.set_memory_table(),
             FrontendReq::POSTCOPY_ADVISE
             | FrontendReq::POSTCOPY_LISTEN
@@ -147,18 +150,24 @@ impl<D: DeviceControl> Request<'_, D> {
     /// QEMU awaits an answer to each of the three, whatever else has been negotiated.
     fn step_postcopy(&mut self) -> Result<Handled> {
         let ([], request) = (self.body()?, self.message.request);
-        let Session { postcopy, memory, .. } = self.session;
+        let Session { postcopy, memory, rings, .. } = self.session;
         match request {
             FrontendReq::POSTCOPY_ADVISE => {
-                send(self.socket, &reply(request, &[]), Some(postcopy.advise()?.as_fd()))?;
+                send(
+                    self.socket,
+                    &reply(request, &[]),
+                    &[postcopy.advise(rings.pairs())?.as_fd()],
+                )?;
             }
             FrontendReq::POSTCOPY_LISTEN => {
-                postcopy.listen(&memory.memory())?;
-                self.message.acknowledge(self.socket, true).map_err(VhostError::SocketBroken)?;
+                postcopy.listen(memory)?;
+                self.message
+                    .acknowledge(self.socket, true, &[])
+                    .map_err(VhostError::SocketBroken)?;
             }
             _ => {
                 postcopy.end()?;
-                send(self.socket, &reply(request, &0_u64.to_ne_bytes()), None)?;
+                send(self.socket, &reply(request, &0_u64.to_ne_bytes()), &[])?;
             }
         }
         Ok(Handled::Replied)
@@ -177,20 +186,28 @@ impl<D: DeviceControl> Request<'_, D> {
             place.copy_from_slice(self.session.memory.as_mapped(region).as_slice());
         }
         self.session.postcopy.set_confirmed(false);
-        send(self.socket, &reply(self.message.request, &body), None).map(|()| Handled::Replied)
+        let reply = reply(self.message.request, &body);
+        let replies = self.session.postcopy.early_replies();
+        let further_pairs = replies.map_or(0, |replies| replies.after_table(&reply));
+        (0..=further_pairs).try_for_each(|_| send(self.socket, &reply, &[]))?;
+        Ok(Handled::Replied)
     }
 
-    /// A region that comes again keeps its mapping, which the front end knows already.
+    /// In a migration, a region that comes again keeps its mapping, which the front end knows already.
     fn add_region(&mut self) -> Result<Handled> {
         let (body, files) = self.take()?;
         let region = VhostUserSingleMemoryRegion::from_slice(&body);
         let region = region.filter(|region| region.is_valid()).ok_or(ProtocolError::Malformed)?;
+        if !self.session.postcopy.is_listening() {
+            self.session.add_mem_region(region, only(files)?, None)?;
+            return Ok(Handled::Yes);
+        }
         if !self.session.memory.contains(region) {
             self.session.add_mem_region(region, only(files)?, None)?;
         }
         if !self.session.postcopy.early_replies().is_some_and(EarlyReplies::take) {
             self.session.postcopy.set_confirmed(false);
-            send(self.socket, &region_reply(self.session.memory.as_mapped(region)), None)?;
+            send(self.socket, &region_reply(self.session.memory.as_mapped(region)), &[])?;
         }
         Ok(Handled::Replied)
     }
@@ -213,19 +230,20 @@ pub fn send_early_replies(
     let Session { postcopy, memory, rings, .. } = session;
     let Some(replies) = postcopy.early_replies() else { return Ok(()) };
     replies.forget();
-    let regions = memory.all_as_mapped();
-    if request == FrontendReq::SET_FEATURES && replies.are_due(rings.are_stopped(), regions.len()) {
-        send(socket, &Vec::from_iter(regions.flat_map(region_reply)), None)?;
+    if request != FrontendReq::SET_FEATURES {
+        return Ok(());
     }
-    Ok(())
+    let regions = memory.all_as_mapped().map(region_reply).collect();
+    let due = replies.after_features(rings.are_stopped(), regions);
+    if due.is_empty() { Ok(()) } else { send(socket, &due, &[]) }
 }
 
 fn region_reply(region: VhostUserMemoryRegion) -> Vec<u8> {
     reply(FrontendReq::ADD_MEM_REG, &[&[0; 8], region.as_slice()].concat())
 }
 
-fn send(socket: &UnixStream, bytes: &[u8], file: Option<BorrowedFd<'_>>) -> Result<()> {
-    Ok(message::send(socket, bytes, file).map_err(VhostError::SocketBroken)?)
+fn send(socket: &UnixStream, bytes: &[u8], files: &[BorrowedFd<'_>]) -> Result<()> {
+    Ok(message::send(socket, bytes, files).map_err(VhostError::SocketBroken)?)
 }
 
 fn only(files: Vec<File>) -> Result<File> {

@@ -11,8 +11,10 @@ use super::commands::DriverSettings;
 use super::config_space::ConfigSpace;
 use super::features::{Card, Features, IOMMU_NEEDS, PROTOCOL};
 use super::memory::MemoryTable;
-use super::postcopy::{Pager, Postcopy};
-use super::rings::{Common, Rings, State, Vring};
+use super::message::Message;
+use super::offer;
+use super::postcopy::{Postcopy, PostcopySupport};
+use super::rings::{Common, Part, Rings, State, Vring};
 use crate::packet::Offloads;
 use crate::ring::{DeviceMemory, DirtyLog, Iotlb};
 use crate::stats::FrontEnd;
@@ -29,7 +31,10 @@ pub enum QueueUse {
 }
 
 pub struct Session {
+    pub card: Card,
     pub offered: Features,
+    /// The protocol features that this front end is not offered. `None` until its first message.
+    pub withheld: Option<VhostUserProtocolFeatures>,
     /// `None` until the front end has chosen.
     pub features: Option<Features>,
     pub protocol: VhostUserProtocolFeatures,
@@ -47,14 +52,16 @@ pub struct Session {
 }
 
 impl Session {
-    pub fn new(card: &Card, link: LinkState, pager: Option<Pager>) -> Self {
+    pub fn new(card: &Card, link: LinkState, support: PostcopySupport) -> Self {
         Self {
+            card: *card,
             offered: card.features(),
+            withheld: None,
             features: None,
             protocol: VhostUserProtocolFeatures::empty(),
             memory: MemoryTable::default(),
             iotlb: Arc::default(),
-            postcopy: Postcopy::new(pager),
+            postcopy: Postcopy::new(support),
             channel: Channel::default(),
             log: None,
             mtu: None,
@@ -76,15 +83,35 @@ impl Session {
     }
 
     pub fn offered_protocol(&self) -> VhostUserProtocolFeatures {
-        let has_pager = self.postcopy.is_offered();
-        if has_pager { PROTOCOL } else { PROTOCOL - VhostUserProtocolFeatures::PAGEFAULT }
+        let mut offered = PROTOCOL - self.withheld.unwrap_or(VhostUserProtocolFeatures::empty());
+        offered.set(VhostUserProtocolFeatures::PAGEFAULT, self.postcopy.is_offered());
+        offered
+    }
+
+    /// The front end's first message decides what it is offered.
+    pub fn note_message(&mut self, message: &Message) {
+        self.withheld.get_or_insert_with(|| offer::withheld(message, &self.card));
+    }
+
+    pub fn is_qemu(&self) -> bool {
+        offer::is_qemu(self.protocol)
+    }
+
+    /// Whether the front end has tried to start the card, and shared no memory for its rings.
+    pub fn lacks_shared_memory(&self) -> bool {
+        let lacks = |ring: &Vring| {
+            ring.state() == State::Waiting && ring.missing(self.common()).contains(&Part::Memory)
+        };
+        // QEMU gives up before it sends any address, if it has no region to share.
+        let has_none = self.is_qemu() && self.features.is_some() && self.memory.len() == 0;
+        has_none || self.rings.iter().any(lacks)
     }
 
     pub fn device_memory(&self) -> DeviceMemory {
         DeviceMemory {
             regions: self.memory.memory(),
             iotlb: self.accepted().contains(Features::ACCESS_PLATFORM).then(|| self.iotlb.clone()),
-            postcopy: self.postcopy.is_listening(),
+            postcopy: self.postcopy.pages_may_be_missing(),
         }
     }
 
@@ -189,7 +216,7 @@ impl Session {
             features: self.accepted().iter_names().map(|(name, _)| name.into()).collect(),
             active_pairs: (0..self.pairs()).filter(active).collect(),
             iotlb_mappings: self.device_memory().iotlb.map(|iotlb| iotlb.len()),
-            postcopy: self.postcopy.is_listening(),
+            postcopy: self.postcopy.pages_may_be_missing(),
         }
     }
 }

@@ -7,6 +7,7 @@ use std::fs::File;
 use std::io;
 use std::os::fd::{AsRawFd, RawFd};
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::task::Poll;
 use std::time::{Duration, Instant};
 
@@ -24,7 +25,7 @@ use super::tx::Tx;
 use crate::logging::LogLimiter;
 use crate::offload::{Merger, Span};
 use crate::ring::{Access, Ring};
-use crate::stats::{DropReason, QueueStats};
+use crate::stats::{DropReason, Mistake, QueueStats};
 use crate::take_over::WorkerSnapshot;
 use crate::tap::SendBuffer;
 use crate::tap_io::{QueueIo, Uring};
@@ -61,6 +62,7 @@ impl<'s> EventLoop<'s> {
 
     pub fn flush(&mut self, reason: DropReason) -> io::Result<()> {
         self.rx.flush(&mut self.tap, reason)?;
+        self.shared.kicked_blank_ring.store(false, Relaxed);
         self.report();
         Ok(())
     }
@@ -95,6 +97,7 @@ impl<'s> EventLoop<'s> {
         }
 
         self.resumed_at = Instant::now();
+        self.rx.set_rules(self.settings.rules(config.short_qdisc));
         let stats = &self.shared.stats;
         loop {
             let room_for_header = Access::Write(config.format.header_len);
@@ -292,12 +295,13 @@ impl<'s> EventLoop<'s> {
         // Cloud Hypervisor kicks every ring after a pause, also one that the guest has never used.
         // Every guest uses the first.
         let first_is_blank = || self.pair == 0 && rx_ring.is_some_and(Ring::looks_untouched);
-        if ring.looks_untouched() && first_is_blank() && self.resumed_at.elapsed() > FRONT_END_KICKS
-        {
-            self.warnings.warn(format_args!(
-                "the guest kicked a ring that looks blank; its memory must be shared: \
-                 -object memory-backend-memfd,share=on"
-            ));
+        let blank = ring.looks_untouched()
+            && first_is_blank()
+            && self.resumed_at.elapsed() > FRONT_END_KICKS;
+        self.shared.kicked_blank_ring.store(blank, Relaxed);
+        if blank {
+            let mistake = Mistake::MemoryNotShared;
+            self.warnings.warn(format_args!("the guest kicked a ring that looks blank: {mistake}"));
         }
     }
 }

@@ -6,6 +6,7 @@
 use std::fs::File;
 use std::io;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
@@ -106,6 +107,11 @@ impl Worker {
 
     pub fn status(&self) -> Status {
         self.shared.status()
+    }
+
+    /// Whether the guest's last kick was for a ring that looks blank, as one in private memory does.
+    pub fn kicked_blank_ring(&self) -> bool {
+        self.shared.kicked_blank_ring.load(Relaxed)
     }
 
     /// Fails if the thread has ended.

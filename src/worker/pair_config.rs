@@ -77,6 +77,8 @@ pub struct PairConfig {
     pub discard_tx: bool,
     pub limits: Limits,
     pub send_buffer: SendBuffer,
+    /// The TAP's qdisc cannot hold a backlog.
+    pub short_qdisc: bool,
     /// The TAP has a tenant's filter, which no offloaded checksum may undo.
     pub filtered: bool,
 }

@@ -50,6 +50,8 @@ pub struct Shared {
     /// Locked only when it changes.
     status: Mutex<Status>,
     ended: AtomicBool,
+    /// The guest's last kick was for a ring that looks blank, as one in private memory does.
+    pub kicked_blank_ring: AtomicBool,
 }
 
 impl Shared {
@@ -60,6 +62,7 @@ impl Shared {
             status_event,
             status: Mutex::default(),
             ended: AtomicBool::new(false),
+            kicked_blank_ring: AtomicBool::new(false),
         })
     }
 

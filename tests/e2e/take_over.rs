@@ -42,6 +42,7 @@ once!(
     limits_pass_on_unless_they_are_given,
     what_set_chose_outlives_an_upgrade_with_the_same_option,
     a_successor_that_does_not_fit_is_refused,
+    a_successor_outlives_an_ioctl_that_fails_after_go,
     detach_returns_when_the_successor_serves,
     the_successor_commits_in_its_third_message,
     an_interrupted_successor_leaves_the_old_backend_running,
@@ -334,7 +335,7 @@ fn half_a_message_is_finished_under_the_successor(host: &Host) {
     guest.front_end.send_bytes(&message[..5], &[]).unwrap();
     backend.upgrade(host, "");
     guest.front_end.send_bytes(&message[5..], &[]).unwrap();
-    assert_eq!(guest.front_end.reply(Request::GetQueueNum), 3);
+    assert_eq!(guest.front_end.reply(Request::GetQueueNum), 128);
     guest.reset(Driver::default());
     guest.exchange(&wire, 60);
 }
@@ -423,4 +424,20 @@ fn detach_returns_when_the_successor_serves(host: &Host) {
     }));
     host.sh(&format!("kill {pid}"));
     served.unwrap();
+}
+
+/// A successor makes none of these before `Go`.
+fn a_successor_outlives_an_ioctl_that_fails_after_go(host: &Host) {
+    let (mut backend, wire, mut guest) = plug(host, "", Driver::default());
+    for request in
+        [libc::TUNSETSNDBUF, libc::TUNDETACHFILTER, libc::TUNSETOFFLOAD, libc::TUNSETCARRIER]
+    {
+        let mut successor = backend.successor(host, "");
+        rig::sys::forbid_ioctl(&mut successor, request);
+        backend.upgrade_to(host, &mut successor);
+        rig::wait_until("it has tried twice", || {
+            backend.log().matches("will try again").count() > 1
+        });
+        guest.exchange(&wire, 60);
+    }
 }

@@ -152,6 +152,7 @@ fn pick<T: Copy>(dice: &mut Rng, choices: &[T]) -> T {
 fn any_setting(dice: &mut Rng) -> Setting {
     let (ring, frames) = (pick(dice, &[4, 16, 64, 256]), dice.u16(1..100));
     let rules = Rules {
+        reads_at_once: false,
         batch: pick(dice, &[1, 8, 64]),
         limit: pick(dice, &[LimitMode::Auto, LimitMode::Off, fixed(frames)]),
         backlog: pick(

@@ -13,8 +13,8 @@ use crate::rx_policy::{Budget, InFlight, Kick, Progress};
 use crate::stats::{DropReason, RxStats};
 use crate::worker::pair_config::Format;
 
-/// The Ethernet header and one VLAN tag, which an MTU does not count.
-const LINK_HEADER: usize = 18;
+/// The Ethernet header and the two VLAN tags of IEEE 802.1ad, which an MTU does not count.
+const LINK_HEADER: usize = 22;
 
 /// Linux's mergeable buffers have at most a page. Assuming that, no more chains are popped than a
 /// frame needs.

@@ -34,8 +34,9 @@ use crate::stats::{DropReason, RxStats};
 use crate::take_over::PolicyState;
 use crate::tap_io::QueueIo;
 
-/// The most frames that one flush or drain reads, in case they keep coming: about a second's worth.
-const MAX_FLUSH: usize = 1 << 20;
+/// The longest that one flush or drain reads, in case frames keep coming. The longest ring of a TAP
+/// takes a small part of that.
+const MAX_FLUSH: Duration = Duration::from_millis(500);
 
 /// What ends the sleep after a turn: the first of these to come.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -84,6 +85,13 @@ impl<'s> Rx<'s> {
             status_changed: false,
             ring: None,
             in_flight: None,
+        }
+    }
+
+    pub fn set_rules(&mut self, rules: Rules) {
+        if rules != self.rules {
+            self.rules = rules;
+            self.policy = std::mem::take(&mut self.policy).with_rules(rules);
         }
     }
 
@@ -206,10 +214,13 @@ impl<'s> Rx<'s> {
 
     /// Reads the TAP until it is empty, or until a further frame might be dropped.
     pub fn drain(&mut self, tap: &mut QueueIo) -> io::Result<()> {
-        let (now, mut tap_empty, mut reads) = (Instant::now(), false, 0..MAX_FLUSH);
-        while !tap_empty && self.waiting.has_room(self.rules.batch) && reads.next().is_some() {
-            self.waiting.enqueue(None, now);
-            tap_empty = self.source.stage(tap, self.rules.batch, self.waiting.slots())?.tap_empty;
+        let start = Instant::now();
+        while self.waiting.has_room(self.rules.batch) {
+            self.waiting.enqueue(None, start);
+            let intake = self.source.stage(tap, self.rules.batch, self.waiting.slots())?;
+            if intake.tap_empty || start.elapsed() >= MAX_FLUSH {
+                break;
+            }
         }
         self.recount();
         Ok(())
@@ -248,12 +259,14 @@ impl<'s> Rx<'s> {
 
     /// Discards all frames, those in the TAP too, and starts afresh.
     pub fn flush(&mut self, tap: &mut QueueIo, reason: DropReason) -> io::Result<()> {
-        let mut frames = 0;
+        let start = Instant::now();
         self.waiting.discard(reason);
-        while frames < MAX_FLUSH {
+        loop {
             let intake = self.source.stage(tap, self.rules.batch, self.waiting.slots())?;
             self.waiting.discard(reason);
-            frames += if intake.tap_empty { MAX_FLUSH } else { intake.work.frames };
+            if intake.tap_empty || start.elapsed() >= MAX_FLUSH {
+                break;
+            }
         }
         (self.policy, self.in_flight) = (Policy::new(self.rules), None);
         self.decide(None, true);

@@ -189,3 +189,15 @@ fn a_successor_goes_on_with_the_same_policy_and_tracker() {
     assert_eq!((&new.in_flight, new.policy.gauges()), (&old.in_flight, old.policy.gauges()));
     assert_eq!((ends.counts(), new.stats.stops.get()), (counts, stops));
 }
+
+/// `/dev/zero` is a TAP that is never empty.
+#[test]
+fn a_flush_under_a_steady_flood_ends_in_time() {
+    let stats = PairStats::default();
+    let mut rx = Rx::new(0, rules(Backlog::FairQueue, LimitMode::Off), Coalescing::OFF, &stats.rx);
+    let mut tap = QueueIo::new(File::open("/dev/zero").unwrap().into(), None, &mut []).unwrap();
+    rx.flush(&mut tap, DropReason::Disconnected).unwrap();
+    // No machine zeroes 64 GiB in that time.
+    let taken = stats.rx.queue.taken.get();
+    assert!((1..1 << 20).contains(&taken) && taken == stats.rx.queue.total_drops());
+}

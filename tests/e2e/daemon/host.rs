@@ -24,6 +24,8 @@ once!(
     the_longest_socket_path_has_all_commands,
     a_failure_of_netlink_costs_only_the_kernels_figures,
     a_guests_changes_to_the_device_are_paced,
+    the_control_thread_does_not_sleep_for_that,
+    a_log_at_its_size_limit_costs_only_lines,
 );
 register!(
     a_guests_changes_to_the_device_are_paced,
@@ -165,4 +167,28 @@ fn a_guests_changes_to_the_device_are_paced(host: &Host) {
     [1, 2].repeat(300).into_iter().for_each(|pairs| guest.enable(pairs));
     guest.front_end.sync();
     assert!(start.elapsed() > Duration::from_secs(1));
+}
+
+/// Each worker's stall and recovery changes the filter, as each review of a flood does. A sleep would
+/// fail, and so end this backend.
+fn the_control_thread_does_not_sleep_for_that(host: &Host) {
+    let mut command = Backend::command();
+    rig::sys::forbid(&mut command, libc::SYS_clock_nanosleep);
+    let backend = Backend::start_as(command, host, TAP, "--queue-pairs 3 --stall-timeout 1ms");
+    let driver = Driver { pairs: 3, prefilled: false, ..Driver::default() };
+    let mut guest = Guest::with(&backend, driver);
+    [1, 3].repeat(80).into_iter().for_each(|pairs| guest.enable(pairs));
+    let wire = Wire::sender(TAP).unlimited();
+    (0..200).for_each(|flow| wire.send_flow(flow, 0..1, 60));
+    backend.wait_until("all stall", |stats| stats.0["tap"]["stalled_pairs"][2] == 2);
+    guest.rx.iter_mut().for_each(rig::Rx::refill);
+    backend.wait_until("all recover", |stats| !stats.is_stalled());
+}
+
+fn a_log_at_its_size_limit_costs_only_lines(host: &Host) {
+    let backend = Backend::start(host, "");
+    host.sh(&format!("prlimit --pid {} --fsize={}", backend.pid(), backend.log().len()));
+    let mut guest = Guest::connect(&backend);
+    backend.wait_until("a line is lost", |stats| stats.get("/control/log_lines_lost") > 0);
+    guest.exchange(&Wire::duplex(TAP), 60);
 }

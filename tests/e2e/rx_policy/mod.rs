@@ -4,3 +4,4 @@ mod backpressure;
 mod dql;
 mod neighbours;
 mod oversize;
+mod short_qdisc;

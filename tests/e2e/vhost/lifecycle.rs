@@ -85,7 +85,8 @@ pub fn the_memory_table_is_replaced_under_load(host: &Host) {
 }
 
 fn regions_are_added_and_removed_one_by_one(host: &Host) {
-    let (backend, wire, mut guest) = plug(host, "--txqueuelen 20000", Driver::default());
+    let (backend, wire, mut guest) =
+        plug(host, "--txqueuelen 20000 --memory-regions 512", Driver::default());
     let (extra, mappings) = (Memory::new(4096), backend.resources()[2]);
     let region = |index: u64| [0, (1 << 40) + 4096 * index, 4096, 4096 * index, 0];
     // QEMU 7.2 sends each message once for each pair.
@@ -106,7 +107,7 @@ fn regions_are_added_and_removed_one_by_one(host: &Host) {
 }
 
 fn a_region_that_is_removed_and_added_again_is_never_missed(host: &Host) {
-    let (backend, wire, mut guest) = plug(host, "", Driver::default());
+    let (backend, wire, mut guest) = plug(host, "--memory-regions 512", Driver::default());
     let region = [0, 0, guest.memory.size(), Memory::FRONT_END_BASE, 0];
     backend.freeze();
     guest.front_end.send(Request::RemMemReg, &region, &[]);

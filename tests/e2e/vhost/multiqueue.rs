@@ -63,10 +63,11 @@ fn a_guest_may_use_fewer_pairs_than_there_are(host: &Host) {
     assert_eq!(spray(&Wire::sender(TAP).unlimited(), &mut guest, 0), [0, 1]);
 }
 
-/// A flow for each pair.
+/// A flow for each pair. They are none that a test sends from the guest, since the kernel steers a flow
+/// to the pair from which that has last come.
 pub fn flows(wire: &Wire, guest: &mut Guest) -> Vec<u16> {
     let mut flows = vec![None; guest.rx.len()];
-    for flow in 0..1000 {
+    for flow in 30_000..31_000 {
         wire.send(&frame::build(flow, 0, 60));
         let pair = rig::wait_for("it arrives", || {
             guest.rx.iter_mut().position(|rx| rx.try_receive().is_some())

@@ -3,7 +3,7 @@
 use std::os::fd::AsFd;
 use std::time::Duration;
 
-use nix::sys::signal::SIGTERM;
+use nix::sys::signal::{SIGKILL, SIGTERM, Signal};
 use rig::KernelFeature::Backpressure;
 use rig::features::*;
 use rig::frame::{self, Checker};
@@ -12,6 +12,7 @@ use rig::{Backend, Driver, Guest, Host, Memory, Postcopy, TAP, Wire, holds_withi
 
 use super::multiqueue::flows;
 use crate::cli::check::check;
+use crate::cli::start_up::refuses;
 use crate::support::common::{as_nobody, lossless, plug, plug_with_mtu};
 
 on_both_engines!(each_frame_waits_for_its_pages);
@@ -21,6 +22,11 @@ once!(
     a_take_over_is_refused_until_the_end,
     a_failed_migration_leaves_nothing_behind,
     each_further_pair_of_qemu_gets_its_replies_once,
+    the_next_backend_waits_for_the_pages,
+    the_next_backend_learns_of_a_migration_from_its_listen,
+    what_a_dead_front_end_leaves_holds_up_no_other,
+    it_is_not_offered_where_a_restart_would_be_unsafe,
+    each_further_pair_of_qemu_gets_the_reply_to_a_table,
     it_needs_no_privilege,
     it_is_not_offered_without_userfaultfd,
     a_step_out_of_turn_costs_the_connection,
@@ -36,7 +42,7 @@ fn each_frame_waits_for_its_pages(host: &Host) {
         let features = MODERN | iommu;
         let driver = Driver { features, rx_layout: vec![4096], tx_len: len, ..Driver::default() };
         let (backend, wire, mut guest) =
-            plug_with_mtu(host, "--rx-limit off", driver, Some(20_000));
+            plug_with_mtu(host, "--rx-limit off --memory-regions 16", driver, Some(20_000));
         guest.exchange(&wire, 60);
         guest.stop();
         (0..40).for_each(|number| guest.tx[0].send(&frame::build(2, number, len)));
@@ -146,7 +152,8 @@ fn a_failed_migration_leaves_nothing_behind(host: &Host) {
 /// The guest has rings only for the first of four pairs. QEMU 7.2 would send the region again for
 /// each, and later ones only await the reply.
 fn each_further_pair_of_qemu_gets_its_replies_once(host: &Host) {
-    let (_backend, wire, mut guest) = plug(host, "--queue-pairs 4", Driver::default());
+    let (_backend, wire, mut guest) =
+        plug(host, "--queue-pairs 4 --memory-regions 16", Driver::default());
     guest.stop();
     let mut migration = (0..4).map(|_| Postcopy::advise(&guest, &[])).last().unwrap();
     migration.listen(&guest, 1 << 30, Request::AddMemReg);
@@ -163,6 +170,105 @@ fn each_further_pair_of_qemu_gets_its_replies_once(host: &Host) {
     front_end.sync();
     migration.end(&guest);
     guest.exchange(&wire, 60);
+}
+
+/// As for regions, and again after each change of the memory.
+fn each_further_pair_of_qemu_gets_the_reply_to_a_table(host: &Host) {
+    let (_backend, wire, mut guest) = plug(host, "--queue-pairs 3", Driver::default());
+    guest.stop();
+    let mut migration = (0..3).map(|_| Postcopy::advise(&guest, &[])).last().unwrap();
+    migration.listen(&guest, 1 << 30, Request::SetMemTable);
+    let front_end = &guest.front_end;
+    for _ in 0..2 {
+        front_end.send(Request::SetFeatures, &[MODERN], &[]);
+        assert_eq!(front_end.reply(Request::SetMemTable), 2);
+    }
+    let table = [1, 0, guest.memory.size(), Memory::FRONT_END_BASE, 0];
+    front_end.send(Request::SetMemTable, &table, &[guest.memory.file.as_fd()]);
+    assert_eq!([(); 3].map(|()| front_end.reply(Request::SetMemTable)), [1; 3]);
+    front_end.send(Request::SetMemTable, &[0], &[]);
+    migration.end(&guest);
+    guest.exchange(&wire, 60);
+}
+
+/// Ends `backend` by `signal`, and starts another.
+fn restart(host: &Host, backend: &mut Backend, signal: Signal) {
+    backend.signal(signal);
+    backend.wait();
+    *backend = Backend::start(host, "");
+}
+
+/// The frames that are sent now must wait for their pages, and arrive when those have come.
+fn expect_wait_for_pages(backend: &Backend, guest: &mut Guest, mut migration: Postcopy) {
+    Wire::sender(TAP).send_flow(1, 0..10, 60);
+    let stats = backend.wait_until("they are read", |stats| stats.sum("rx/taken") == 10);
+    assert!(stats.0["front_end"]["postcopy"] == true && stats.sum("rx/frames") == 0);
+    assert!(migration.missing_pages_are_untouched());
+    migration.bring_all();
+    guest.rx[0].expect(&mut Checker::default(), 10);
+    assert_eq!(guest.front_end.get(Request::PostcopyEnd, &[]), 0);
+    assert_eq!(backend.stats().0["front_end"]["postcopy"], false);
+}
+
+fn the_next_backend_waits_for_the_pages(host: &Host) {
+    let mut backend = Backend::start(host, "");
+    let mut guest = Guest::over(FrontEnd::connect(&backend.socket), Driver::default());
+    let (migration, _) = block_rx(&guest, || Wire::sender(TAP).send_flow(2, 0..1, 60));
+    for signal in [SIGKILL, SIGTERM, SIGKILL] {
+        restart(host, &mut backend, signal);
+        guest.reconnect(FrontEnd::connect(&backend.socket));
+    }
+    expect_wait_for_pages(&backend, &mut guest, migration);
+
+    restart(host, &mut backend, SIGKILL);
+    guest.reconnect(FrontEnd::connect(&backend.socket));
+    assert_eq!(backend.stats().0["front_end"]["postcopy"], false);
+    drop(backend);
+    assert_eq!(host.sh("find . -name '*.postcopy'"), "");
+}
+
+/// The restart comes while the migration still copies, and the guest has not run here.
+fn the_next_backend_learns_of_a_migration_from_its_listen(host: &Host) {
+    let mut backend = Backend::start(host, "");
+    let mut guest = Guest::over(FrontEnd::connect(&backend.socket), Driver::default());
+    guest.stop();
+    let migration = Postcopy::advise(&guest, &[guest.rx[0].buffer_pages()]);
+    restart(host, &mut backend, SIGKILL);
+    let front_end = FrontEnd::connect(&backend.socket);
+    front_end.send(Request::PostcopyListen, &[], &[]);
+    guest.reconnect(front_end);
+    expect_wait_for_pages(&backend, &mut guest, migration);
+}
+
+/// The other has the same process id, and its buffers have no pages yet.
+fn what_a_dead_front_end_leaves_holds_up_no_other(host: &Host) {
+    let mut backend = Backend::start(host, "");
+    let mut guest = Guest::over(FrontEnd::connect(&backend.socket), Driver::default());
+    let (migration, _) = block_rx(&guest, || Wire::sender(TAP).send_flow(2, 0..1, 60));
+    restart(host, &mut backend, SIGKILL);
+    let mut other = Guest::over(FrontEnd::connect(&backend.socket), Driver::default());
+    other.exchange(&Wire::duplex(TAP), 60);
+    assert_eq!(backend.stats().0["front_end"]["postcopy"], false);
+    drop(other);
+
+    // The first was not dead after all.
+    guest.reconnect(FrontEnd::connect(&backend.socket));
+    assert!(backend.stats().0["front_end"]["postcopy"] == true);
+    assert!(migration.missing_pages_are_untouched());
+}
+
+fn it_is_not_offered_where_a_restart_would_be_unsafe(host: &Host) {
+    host.sh("mkfifo tap0.sock.postcopy");
+    let backend = Backend::start(host, "");
+    backend.expect_log("post-copy migration is not offered");
+    let offered = FrontEnd::connect(&backend.socket).get(Request::GetProtocolFeatures, &[]);
+    assert_eq!(offered & protocol::PAGEFAULT, 0);
+    drop(backend);
+
+    host.sh("rm tap0.sock.postcopy; echo notes > tap0.sock.postcopy");
+    let args = "--tap tap0 --socket-path tap0.sock";
+    refuses(host, &mut Backend::command(), args, 1, &["tap0.sock.postcopy", "some other file"]);
+    assert_eq!(host.sh("cat tap0.sock.postcopy"), "notes\n");
 }
 
 fn it_needs_no_privilege(host: &Host) {
@@ -193,6 +299,7 @@ fn a_step_out_of_turn_costs_the_connection(host: &Host) {
     let backend = Backend::start(host, "");
     let front_end = FrontEnd::connect(&backend.socket);
     front_end.send(Request::PostcopyListen, &[], &[]);
+    front_end.send(Request::PostcopyAdvise, &[], &[]);
     front_end.expect_close();
-    backend.expect_log("POSTCOPY_LISTEN: it comes out of turn");
+    backend.expect_log("POSTCOPY_ADVISE: it comes out of turn");
 }

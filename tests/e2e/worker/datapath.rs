@@ -217,8 +217,8 @@ fn the_negotiated_mtu_is_enforced(host: &Host) {
         plug(host, "", Driver { features: MODERN | MTU, ..Driver::default() });
     guest.front_end.set(Request::NetSetMtu, &[1000], &[]);
     backend.expect_log("ip link set tap0 mtu 1000");
-    wire.send_flow(1, 0..1, 1019);
-    guest.exchange(&wire, 1018);
+    wire.send_flow(1, 0..1, 1023);
+    guest.exchange(&wire, 1022);
     assert_eq!(backend.stats().sum("rx/drops/too_big"), 1);
 }
 

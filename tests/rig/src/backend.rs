@@ -87,6 +87,10 @@ impl Backend {
         if !command.get_args().any(|arg| arg == "--io") {
             command.args(["--io", host.engine]);
         }
+        // libkrun gets the card's configuration only with this.
+        if host.vmm == Vmm::Libkrun && !command.get_args().any(|arg| arg == "--mac") {
+            command.args(["--mac", "52:54:00:00:00:02"]);
+        }
         let process = Process::spawn(command, socket.with_extension("log"));
         process.expect_log("info: ready");
         let mut backend = Self {
@@ -118,8 +122,13 @@ impl Backend {
     /// Has a new process take over, and checks that the old one ends well.
     #[track_caller]
     pub fn upgrade(&mut self, host: &Host, options: &str) {
-        let log = host.path(&format!("after-{}.log", self.pid()));
-        let new = Process::spawn(&mut self.successor(host, options), log);
+        self.upgrade_to(host, &mut self.successor(host, options));
+    }
+
+    /// The same with a `successor` that has been made ready.
+    #[track_caller]
+    pub fn upgrade_to(&mut self, host: &Host, successor: &mut Command) {
+        let new = Process::spawn(successor, host.path(&format!("after-{}.log", self.pid())));
         new.expect_log("info: ready");
         assert_eq!(std::mem::replace(&mut self.process, new).wait().code(), Some(0));
     }

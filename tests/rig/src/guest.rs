@@ -10,11 +10,11 @@ use std::sync::atomic::Ordering::Relaxed;
 use nix::sys::eventfd::EventFd;
 
 use crate::backend::GuestCounts;
-use crate::features::{ACCESS_PLATFORM, EVENT_IDX, IN_ORDER, PROTOCOL_FEATURES};
+use crate::features::{ACCESS_PLATFORM, EVENT_IDX, IN_ORDER, MQ, PROTOCOL_FEATURES};
 use crate::frame::{self, Checker};
 use crate::protocol::{FrontEnd, Request, state};
 use crate::relay::Relay;
-use crate::{Backend, Control, Driver, Halt, Iommu, Memory, Queue, Rx, Tx, Vmm, Wire};
+use crate::{Backend, Control, Driver, Halt, Iommu, Memory, Queue, Rx, Tx, Vmm, Wire, wait_for};
 
 /// When it is dropped, it disconnects and reports what it saw to its backend's final check.
 #[allow(missing_docs)]
@@ -32,6 +32,8 @@ pub struct Guest {
     vmm: Vmm,
     /// What it has last sent with SET_FEATURES, on this connection.
     features_sent: Cell<Option<u64>>,
+    /// The features that were offered to a VMM that asks before it negotiates, and never again.
+    first_offer: Option<u64>,
     /// The rings between those in use and the control ring.
     idle_rings: Vec<Queue>,
     relay: Option<Relay>,
@@ -57,7 +59,8 @@ impl Guest {
         Self::as_vmm(Vmm::Qemu, front_end, driver)
     }
 
-    fn as_vmm(vmm: Vmm, front_end: FrontEnd, driver: Driver) -> Self {
+    /// The same as another VMM.
+    pub fn as_vmm(vmm: Vmm, front_end: FrontEnd, driver: Driver) -> Self {
         let mut guest = Self {
             front_end,
             memory: Arc::new(
@@ -71,6 +74,7 @@ impl Guest {
             iommu: None,
             vmm,
             features_sent: Cell::default(),
+            first_offer: None,
             idle_rings: Vec::new(),
             relay: None,
             counts: None,
@@ -84,6 +88,10 @@ impl Guest {
         let negotiates = self.driver.features & PROTOCOL_FEATURES != 0;
         for &request in self.vmm.greeting(returned) {
             match request {
+                Request::GetFeatures => {
+                    self.first_offer =
+                        Some(self.front_end.get_asking(request, self.vmm == Vmm::Alioth));
+                }
                 Request::SetOwner => self.front_end.set(request, &[], &[]),
                 _ if !negotiates => {}
                 Request::SetProtocolFeatures => {
@@ -133,7 +141,8 @@ impl Guest {
 
     fn make_rings(&mut self) {
         if self.vmm != Vmm::Qemu {
-            let offered = self.front_end.get(Request::GetFeatures, &[]);
+            let ask = || self.front_end.get(Request::GetFeatures, &[]);
+            let offered = self.first_offer.unwrap_or_else(ask);
             self.driver.features = self.vmm.features(self.driver.features, offered);
         }
         let (memory, driver) = (&self.memory, &self.driver);
@@ -142,8 +151,11 @@ impl Guest {
         self.rx.iter_mut().filter(|_| driver.prefilled).for_each(Rx::refill);
         if self.vmm.passes_control_ring() {
             // Linux reads the number of pairs, and the MTU after it.
-            let [pairs @ .., _, _] = self.front_end.config::<4>(8);
-            let pairs = usize::from(u16::from_le_bytes(pairs));
+            let mut pairs = 1;
+            if driver.features & MQ != 0 {
+                let [count @ .., _, _] = self.front_end.config::<4>(8);
+                pairs = usize::from(u16::from_le_bytes(count));
+            }
             let event_idx = driver.features & EVENT_IDX != 0;
             let idle =
                 (2 * driver.pairs..2 * pairs).map(|_| Queue::new(memory.clone(), 8, event_idx));
@@ -292,7 +304,7 @@ impl Guest {
     /// Has the driver use the first `pairs` pairs. Cloud Hypervisor tells the backend nothing.
     pub fn enable(&mut self, pairs: usize) {
         if let Some(control) = &mut self.control {
-            assert!(control.set_pairs(pairs));
+            assert!(self.driver.features & MQ == 0 || control.set_pairs(pairs));
         } else if self.vmm == Vmm::Qemu {
             for ring in 0..2 * self.driver.pairs {
                 let body = state(ring, (ring / 2 < pairs).into());
@@ -338,12 +350,23 @@ impl Guest {
         self.front_end.expect_close();
     }
 
-    /// Checks that a frame of `len` bytes crosses the first pair intact in each direction.
+    /// The next frame, on whichever pair it comes. The kernel's hash of a flow, and so its pair,
+    /// differs from one boot to the next.
+    #[track_caller]
+    pub fn receive(&mut self) -> Vec<u8> {
+        if let [only] = &mut self.rx[..] {
+            return only.receive().frame().into();
+        }
+        let take = |rx: &mut Rx| Some(rx.try_receive()?.frame().into());
+        wait_for("a frame comes", || self.rx.iter_mut().find_map(take))
+    }
+
+    /// Checks that a frame of `len` bytes reaches the guest intact, and leaves by its first pair.
     #[track_caller]
     pub fn exchange(&mut self, wire: &Wire, len: usize) {
         let frame = frame::build(1, len as u64, len);
         wire.send(&frame);
-        assert!(self.rx[0].receive().frame() == frame, "{len} bytes to the guest");
+        assert!(self.receive() == frame, "{len} bytes to the guest");
         self.tx[0].send(&frame);
         assert!(wire.receive() == frame, "{len} bytes from the guest");
     }

@@ -90,10 +90,22 @@ impl Postcopy {
     /// Brings one page.
     #[track_caller]
     pub fn supply(&mut self, page: u64) {
-        assert!(!self.has_contents(page), "the backend has filled the missing page at {page:#x}");
-        self.memory.file.write_all_at(&self.missing.remove(&page).unwrap(), page).unwrap();
+        self.bring(page);
         let (start, base) = self.bases.range(..=page).next_back().unwrap();
         sys::wake_faults(&self.userfault, base + page - start, Memory::PAGE);
+    }
+
+    /// Brings one page as the migration would by itself, unasked and without a wake-up.
+    #[track_caller]
+    pub fn bring(&mut self, page: u64) {
+        assert!(!self.has_contents(page), "the backend has filled the missing page at {page:#x}");
+        self.memory.file.write_all_at(&self.missing.remove(&page).unwrap(), page).unwrap();
+    }
+
+    /// The same for all that are missing.
+    #[track_caller]
+    pub fn bring_all(&mut self) {
+        Vec::from_iter(self.missing.keys().copied()).into_iter().for_each(|page| self.bring(page));
     }
 
     /// Brings each page that the backend faults on, until it is `done`.

@@ -180,6 +180,14 @@ impl FrontEnd {
         self.get_with(request, body, &[])
     }
 
+    /// The same without a body. With `need_reply` it has that flag, as each of Alioth's has.
+    #[track_caller]
+    pub fn get_asking(&self, request: Request, need_reply: bool) -> u64 {
+        let _turn = self.turn();
+        self.send_with(request, VERSION | if need_reply { NEED_REPLY } else { 0 }, &[], &[]);
+        self.reply(request)
+    }
+
     /// The same with descriptors.
     #[track_caller]
     pub fn get_with(&self, request: Request, body: &[u64], fds: &[BorrowedFd<'_>]) -> u64 {

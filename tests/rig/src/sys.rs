@@ -227,6 +227,13 @@ pub fn forbid_ptrace(command: &mut Command, request: u32) {
     forbid_matching(command, &[(0, libc::SYS_ptrace.try_into().unwrap()), (16, request)]);
 }
 
+/// The same for one request of `ioctl`.
+pub fn forbid_ioctl(command: &mut Command, request: libc::Ioctl) {
+    let [a, b, c, d, ..] = request.to_le_bytes();
+    let request = u32::from_le_bytes([a, b, c, d]);
+    forbid_matching(command, &[(0, libc::SYS_ioctl.try_into().unwrap()), (24, request)]);
+}
+
 /// Each of `words` is an offset into `struct seccomp_data`, and the value there.
 fn forbid_matching(command: &mut Command, words: &[(u32, u32)]) {
     let step = |code, jf, k| libc::sock_filter { code, jt: 0, jf, k };

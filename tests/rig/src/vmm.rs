@@ -39,8 +39,10 @@ impl Vmm {
             Self::CloudHypervisor if returned => &[SetOwner, SetProtocolFeatures],
             Self::CloudHypervisor => &[SetOwner, SetProtocolFeatures, GetQueueNum, GetConfig],
             Self::Crosvm => &[SetOwner, SetProtocolFeatures, SetBackendReqFd, GetQueueNum],
-            Self::Libkrun => &[SetProtocolFeatures, GetQueueNum],
-            Self::Alioth => &[SetProtocolFeatures, GetQueueNum, SetVringErr, SetOwner, AddMemReg],
+            Self::Libkrun => &[GetFeatures, SetProtocolFeatures, GetQueueNum],
+            Self::Alioth => {
+                &[GetFeatures, SetProtocolFeatures, GetQueueNum, SetVringErr, SetOwner, AddMemReg]
+            }
         }
     }
 

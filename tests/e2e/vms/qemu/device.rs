@@ -1,7 +1,7 @@
 //! The device, as Linux's driver uses it.
 
 use qemu_guest::traffic::{self, Sink};
-use qemu_guest::{Config, GUEST, Nic, Qemu, Testbed, Vm};
+use qemu_guest::{Config, GUEST, Qemu, Testbed};
 use rig::{Backend, Host, TAP, Wire, frame};
 
 on_each_qemu!(
@@ -10,7 +10,6 @@ on_each_qemu!(
     streams_are_merged_and_split_for_a_guest_without_offloads[rig::KernelFeature::Uso],
     big_buffers_and_the_largest_mtu_work,
     every_flow_arrives_as_the_guest_changes_its_pairs,
-    private_memory_is_named_in_the_log,
     a_guest_runs_xdp_without_receive_offloads,
 );
 
@@ -125,17 +124,6 @@ fn every_flow_arrives_as_the_guest_changes_its_pairs(host: &Host, qemu: Qemu) {
             Vec::from_iter(0..pairs)
         );
     }
-}
-
-fn private_memory_is_named_in_the_log(host: &Host, qemu: Qemu) {
-    let backend = Backend::start(host, "");
-    let mut vm = Vm::boot(
-        host,
-        &Config { memory: "share=off", ..qemu.into() },
-        &[Nic::Connect(&backend.socket)],
-    );
-    vm.sh("arping -c 1 -w 1 -I eth0 192.0.2.1 || true");
-    backend.expect_log("share=on");
 }
 
 /// Both recipes of `docs/features.md`: the backend's option, and QEMU's.

@@ -3,22 +3,18 @@
 use nix::sys::signal::{SIGKILL, SIGTERM};
 use qemu_guest::traffic::{self, Echo};
 use qemu_guest::{Config, GUEST, Nic, Qemu, Testbed, Vm};
-use rig::KernelFeature::HugePages;
 use rig::{Backend, Host, TAP, wait_until};
 use serde_json::json;
 
-use crate::support::tools::Tool::RealGuest;
-
 on_each_qemu!(
     traffic_returns_after_reboots_reloads_and_replugs,
-    memory_is_hotplugged_under_load,
     the_next_qemu_is_served,
     a_stream_survives_a_killed_backend,
     an_upgrade_goes_unnoticed,
     a_snapshot_is_restored_behind_a_new_backend,
 );
 
-once!(huge_pages_work[RealGuest, HugePages]);
+on_oldest_and_newest_qemu!(only_a_reconnection_undoes_set_link);
 
 fn traffic_returns_after_reboots_reloads_and_replugs(host: &Host, qemu: Qemu) {
     let config = Config { pairs: 2, ..qemu.into() };
@@ -44,37 +40,6 @@ fn traffic_returns_after_reboots_reloads_and_replugs(host: &Host, qemu: Qemu) {
     bed.vm.sh("nic-up; agent echo");
     bed.recount();
     traffic::echo(GUEST);
-}
-
-fn memory_is_hotplugged_under_load(host: &Host, qemu: Qemu) {
-    let mut bed = Testbed::start(host, Config { pairs: 2, ..qemu.into() }, "--queue-pairs 2");
-    bed.vm.sh("agent echo");
-    let (stream, mappings) = (Echo::start(GUEST, 0), bed.backend.resources()[2]);
-    for slot in 1..=2 {
-        stream.expect_progress();
-        assert_eq!(
-            bed.vm
-                .monitor(&format!("object_add memory-backend-memfd,id=m{slot},size=128M,share=on")),
-            ""
-        );
-        assert_eq!(bed.vm.monitor(&format!("device_add pc-dimm,memdev=m{slot}")), "");
-        wait_until("the backend has mapped it", || bed.backend.resources()[2] == mappings + slot);
-    }
-    wait_until("the guest uses it", || {
-        let total: u32 = bed.vm.sh("awk '/MemTotal/ { print $2 }' /proc/meminfo").parse().unwrap();
-        total >> 10 > Config::MEMORY_MIB + 128
-    });
-    stream.expect_progress();
-    stream.finish();
-    assert_eq!(bed.backend.stats().sum("rx/faults") + bed.backend.stats().sum("tx/drops"), 0);
-}
-
-fn huge_pages_work(host: &Host) {
-    let mut bed =
-        Testbed::start(host, Config { memory: "share=on,hugetlb=on", ..Qemu::System.into() }, "");
-    bed.vm.sh("agent echo");
-    traffic::echo(GUEST);
-    assert_ne!(bed.backend.status("HugetlbPages"), "0 kB");
 }
 
 fn the_next_qemu_is_served(host: &Host, qemu: Qemu) {
@@ -144,4 +109,19 @@ fn a_snapshot_is_restored_behind_a_new_backend(host: &Host, qemu: Qemu) {
         Vm::boot(host, &Config { incoming: true, ..config }, &[Nic::Connect(&backend.socket)]);
     vm.load_from(&file);
     traffic::echo(GUEST);
+}
+
+/// `net_vhost_user_event` sets the link up whenever QEMU has connected. See `docs/features.md`.
+fn only_a_reconnection_undoes_set_link(host: &Host, qemu: Qemu) {
+    host.sh("ip tuntap add tap0 mode tap");
+    let mut bed = Testbed::start(host, qemu, "");
+    let has_carrier = |vm: &mut Vm| vm.sh("cat /sys/class/net/eth0/carrier") == "1";
+    bed.vm.execute("set_link", json!({ "name": "nic0", "up": false }));
+    wait_until("the link is down", || !has_carrier(&mut bed.vm));
+    bed.backend.upgrade(host, "");
+    assert!(!has_carrier(&mut bed.vm) && bed.backend.stats().active_pairs() == 0);
+    bed.backend.kill();
+    bed.backend = Backend::start(host, "");
+    wait_until("the link is up", || has_carrier(&mut bed.vm));
+    bed.recount();
 }

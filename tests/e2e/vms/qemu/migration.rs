@@ -1,22 +1,15 @@
 //! Live migration between two backends on a bridge.
 
-use nix::sys::signal::SIGKILL;
 use qemu_guest::traffic::Echo;
 use qemu_guest::{Config, GUEST, Nic, Qemu, Testbed, Vm};
-use rig::protocol::FrontEnd;
-use rig::{Backend, Driver, Guest, Host, Wire, wait_until};
+use rig::{Backend, Host, wait_until};
 
 use crate::support::tools::Tool::{FirstRelease, RealGuest};
 use crate::take_over::first_release;
 
-on_each_qemu!(
-    a_stream_crosses_a_migration,
-    a_stream_crosses_a_postcopy_migration,
-    the_bridge_learns_where_a_silent_guest_went,
-);
+on_each_qemu!(a_stream_crosses_a_migration, the_bridge_learns_where_a_silent_guest_went,);
 
 once!(
-    a_failed_postcopy_migration_leaves_both_backends_serving[RealGuest],
     a_guest_migrates_here_from_the_first_release[RealGuest, FirstRelease],
 );
 
@@ -30,7 +23,7 @@ pub fn pair(host: &Host, config: Config) -> [(Vm, Backend); 2] {
     pair_on(host, config, ["tap0", "tap1"].map(|tap| Backend::start_on(host, tap, &options)))
 }
 
-fn pair_on(host: &Host, config: Config, backends: [Backend; 2]) -> [(Vm, Backend); 2] {
+pub fn pair_on(host: &Host, config: Config, backends: [Backend; 2]) -> [(Vm, Backend); 2] {
     host.sh("ip link add bridge0 type bridge mcast_snooping 0; for d in tap0 tap1; do ip link set $d master bridge0; done");
     qemu_guest::address_host(host, "bridge0");
     let mut incoming = [false, true].into_iter();
@@ -58,45 +51,6 @@ fn a_stream_crosses_a_migration(host: &Host, qemu: Qemu) {
     let mut bed = Testbed::new(target, new);
     bed.recount();
     bed.ping(host);
-}
-
-fn a_stream_crosses_a_postcopy_migration(host: &Host, qemu: Qemu) {
-    let config = Config { pairs: 3, cpus: 2, dimm: true, ..qemu.into() };
-    let [(mut source, _old), (mut target, new)] = pair(host, config);
-    source.sh("agent echo");
-    let stream = Echo::start(GUEST, 0);
-    stream.expect_progress();
-    source.migrate_by_postcopy(host, &mut target);
-    let stats = new.wait_until("the stream moves while pages are missing", |stats| {
-        stats.sum("rx/bytes").min(stats.sum("tx/bytes")) > 1 << 18
-    });
-    assert!(stats.0["front_end"]["postcopy"] == true && stats.get("/control/page_faults") > 0);
-    assert!(stats.active_pairs() == 2 && new.resources()[2] > 1);
-    source.finish_migration(&mut target);
-    new.wait_until("it has ended", |stats| stats.0["front_end"]["postcopy"] == false);
-    stream.expect_progress();
-    stream.finish();
-    let stats = new.stats();
-    assert_eq!(
-        stats.sum("rx/faults") + stats.sum("tx/drops") + stats.get("/control/protocol_errors"),
-        0
-    );
-}
-
-fn a_failed_postcopy_migration_leaves_both_backends_serving(host: &Host) {
-    let [(mut source, old), (mut target, new)] = pair(host, Qemu::System.into());
-    source.migrate_by_postcopy(host, &mut target);
-    new.wait_until("the guest runs here", |stats| stats.active_pairs() == 1);
-    source.process.signal(SIGKILL);
-    Wire::sender("tap1").unlimited().send_flow(1, 0..200, 1500);
-    new.wait_until("it waits for a page", |stats| stats.get("/control/page_faults") > 0);
-    target.process.signal(SIGKILL);
-    host.sh("ip link del bridge0");
-    for (backend, tap) in [(old, "tap0"), (new, "tap1")] {
-        backend.expect_log("the front end disconnected");
-        Guest::over(FrontEnd::connect(&backend.socket), Driver::default())
-            .exchange(&Wire::duplex(tap), 60);
-    }
 }
 
 fn a_guest_migrates_here_from_the_first_release(host: &Host) {

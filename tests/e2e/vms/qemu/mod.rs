@@ -27,10 +27,28 @@ macro_rules! on_each_qemu {
     )*};
 }
 
+/// Runs each `fn(&Host, Qemu)` once with the system's QEMU, and once with the latest.
+macro_rules! on_oldest_and_newest_qemu {
+    ($($test:ident),* $(,)?) => {$(
+        register!(
+            $test, "::system", "auto", [crate::support::tools::Tool::RealGuest],
+            |host| $test(host, qemu_guest::Qemu::System)
+        );
+        register!(
+            $test, "::qemu_11", "auto",
+            [crate::support::tools::Tool::RealGuest, crate::support::tools::Tool::QemuEleven],
+            |host| $test(host, qemu_guest::Qemu::Eleven)
+        );
+    )*};
+}
+
 mod device;
 mod failures;
 mod flood;
 mod iommu;
 mod life;
+mod memory;
 mod migration;
+mod mistakes;
 pub mod old_kernel;
+mod postcopy;
