@@ -5,6 +5,7 @@ use arbitrary::{Arbitrary, Unstructured};
 
 pub use crate::aqm::fuzz::flows;
 pub use crate::daemon::fuzz::take_over;
+pub use crate::guard::fuzz::guard;
 pub use crate::offload::fuzz::offloads;
 pub use crate::vhost::fuzz::messages;
 pub use crate::worker::fuzz::rings;
@@ -52,7 +53,7 @@ mod tests {
 
         #[test]
         fn random_inputs_do_no_harm(input in prop::collection::vec(any::<u8>(), 0..600)) {
-            [rings, messages, take_over, flows, offloads].iter().for_each(|target| target(&input));
+            [rings, messages, take_over, flows, offloads, guard].iter().for_each(|target| target(&input));
         }
     }
 }

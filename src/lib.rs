@@ -9,13 +9,13 @@
 //! cli
 //! daemon
 //! vhost        diagnosis
-//! worker       tenant
-//! offload      ring
+//! worker
+//! card         offload     ring
 //! tap_io
 //! tap
 //! take_over
 //! admin        netlink     rx_policy
-//! aqm          rate_limit
+//! aqm          guard       rate_limit
 //! logging      packet      stats       sys
 //! ```
 
@@ -24,11 +24,13 @@ compile_error!("vhost-user-tap needs 64-bit little-endian Linux");
 
 mod admin;
 mod aqm;
+mod card;
 mod cli;
 mod daemon;
 mod diagnosis;
 #[cfg(any(test, fuzzing))]
 pub mod fuzzing;
+mod guard;
 #[cfg(test)]
 mod layers;
 mod logging;
@@ -43,7 +45,6 @@ mod sys;
 mod take_over;
 mod tap;
 mod tap_io;
-mod tenant;
 #[cfg(test)]
 mod testing;
 mod vhost;

@@ -26,6 +26,9 @@ const RECORDED: [(&str, f64, [f64; 3]); 4] = [
 ];
 const GUARDED: [&str; 3] = ["backend", "io uring", "io plain"];
 const ALLOWED_RISE: f64 = 1.02;
+/// A card with a tenant's filter, and the most that it may take over one without.
+const FILTERED: &str = "filtered";
+const ALLOWED_FOR_FILTER: f64 = 1.10;
 
 const ROUNDS: usize = 8;
 /// The instructions between two samples: a prime, near the least that the kernel allows.
@@ -80,6 +83,8 @@ pub fn measure(run: &mut Run<'_>) {
         (GUARDED[0], Contestant::Backend("")),
         (GUARDED[1], Contestant::Backend("--io uring")),
         (GUARDED[2], Contestant::Backend("--io plain")),
+        (FILTERED, Contestant::Tenant(1)),
+        ("filtered, 1024 addresses", Contestant::Tenant(1024)),
         ("vhost-net", Contestant::VhostNet),
         (BARE, Contestant::Loop(Reference::Bare)),
         ("bare io_uring", Contestant::Loop(Reference::Uring)),
@@ -88,7 +93,10 @@ pub fn measure(run: &mut Run<'_>) {
     let loads = cost::CASES.into_iter().filter(|load| load.len <= 1514);
     for (_, load, (name, contestant)) in itertools::iproduct!(run.repeats(1), loads, &contestants) {
         if run.wants(load.name, name) {
-            let splits = matches!(contestant, Contestant::Backend(_) | Contestant::Peer(_));
+            let splits = matches!(
+                contestant,
+                Contestant::Backend(_) | Contestant::Tenant(_) | Contestant::Peer(_)
+            );
             let metrics =
                 Host::isolated(|host| contestant.with(host, load, |rounds| count(rounds, splits)));
             run.record(load.name, name, &metrics);
@@ -110,6 +118,12 @@ pub fn rises(results: &Results) -> Vec<String> {
                     file!()
                 ));
             }
+        }
+        let ratio = count(FILTERED) / count(GUARDED[0]);
+        if ratio > ALLOWED_FOR_FILTER {
+            rises.push(format!(
+                "{case}/{FILTERED} takes {ratio:.2} times the instructions of a plain card"
+            ));
         }
     }
     rises

@@ -1,10 +1,12 @@
 //! Times a load. The backend has CPU 1, and a guest that polls and reads only headers has CPU 0.
 //! For RX the TAP is filled first, while the backend is frozen, and its draining is timed.
 
+use std::net::Ipv4Addr;
 use std::os::unix::net::UnixStream;
 use std::process::{Command, Stdio};
 use std::time::{Duration, Instant};
 
+use itertools::Itertools;
 use rig::protocol::FrontEnd;
 use rig::sys::{self, IFF_BACKPRESSURE, TAP_FLAGS};
 use rig::{Backend, Card, Driver, Guest, Host, Process, TAP, VhostUser, lab, wait_for, wait_until};
@@ -168,9 +170,17 @@ pub fn peer_card(host: &Host, command: &str, driver: Driver) -> VhostUser<Proces
     VhostUser { guest, backend: process }
 }
 
+fn own_card(host: &Host, options: &str, load: Load) -> VhostUser<Backend> {
+    let backend = Backend::start(host, &format!("--cpus {} {options}", worker_cpu()));
+    let guest = Guest::over(FrontEnd::connect(&backend.socket), driver(load));
+    VhostUser { guest, backend }
+}
+
 pub enum Contestant {
     Loop(Reference),
     Backend(&'static str),
+    /// The backend with a filter that allows so many addresses, beside those of DHCP.
+    Tenant(u32),
     VhostNet,
     Peer(String),
 }
@@ -207,9 +217,16 @@ impl Contestant {
                 measure(Rounds { threads: Vec::new(), round: &mut || bare(host, &mut moves, load) })
             }
             Self::Backend(options) => {
-                let backend = Backend::start(host, &format!("--cpus {} {options}", worker_cpu()));
-                let guest = Guest::over(FrontEnd::connect(&backend.socket), driver(load));
-                through(host, &mut VhostUser { guest, backend }, load, measure)
+                through(host, &mut own_card(host, options, load), load, measure)
+            }
+            Self::Tenant(addresses) => {
+                // The frames come from 192.0.2.1. No two of these are neighbours.
+                let source = Ipv4Addr::new(192, 0, 2, 1).to_bits();
+                let list = (0..*addresses).map(|n| Ipv4Addr::from_bits(source + 2 * n)).join(" ");
+                let (path, mac) = (host.path("card.conf"), "52:54:00:00:00:01");
+                std::fs::write(&path, format!("MAC={mac}\nADDRESSES=dhcp {list}")).unwrap();
+                let options = format!("--card {}", path.display());
+                through(host, &mut own_card(host, &options, load), load, measure)
             }
             Self::VhostNet => {
                 sys::pin([worker_cpu()]);

@@ -77,6 +77,11 @@ pub fn marker_path(socket: &Path) -> PathBuf {
     beside(socket, ".postcopy")
 }
 
+/// The one with what a card has set, and with its leases.
+pub fn record_path(socket: &Path) -> PathBuf {
+    beside(socket, ".card")
+}
+
 pub fn set_timeout(socket: &UnixStream, timeout: Duration) -> io::Result<()> {
     socket.set_read_timeout(Some(timeout))?;
     socket.set_write_timeout(Some(timeout))

@@ -12,6 +12,7 @@ use nix::unistd::Gid;
 use super::offloads::{self, OffloadList};
 use super::rates::{self, RateArgs, Sndbuf};
 use super::values::{self, CpuList, Timeout};
+use crate::card::Card;
 use crate::daemon::{Config, Endpoint};
 use crate::rx_policy::LimitMode;
 use crate::tap::{Queueing, Source};
@@ -38,7 +39,7 @@ Environment:
   RUST_LOG  error, warn, info (the default) or debug
 
 Exit status:
-  0 on success and on SIGTERM, 1 on failure, 2 for a bad command line";
+  0 on success and on SIGTERM, 1 on failure, 2 for a bad command line or card's file";
 
 /// A vhost-user-net backend that moves frames between a Linux TAP and a VM
 ///
@@ -62,9 +63,6 @@ pub enum Command {
     Set(SetArgs),
     /// Say whether backpressure works on this host and device; changes nothing
     Check(CheckArgs),
-    /// Make a tenant's TAP, filter its addresses and put it on its bridge, as the variables BRIDGE,
-    /// MAC and ADDRESSES say; the systemd unit runs this
-    Prepare(PrepareArgs),
     /// Print the man page or a shell's completions
     Generate {
         /// What to print
@@ -122,16 +120,6 @@ pub struct CheckArgs {
     /// Be a health check: also fail on all that breaks the card, or makes it lose frames
     #[arg(long)]
     pub strict: bool,
-}
-
-#[derive(Debug, Args)]
-pub struct PrepareArgs {
-    /// The device, which is made if it does not exist
-    #[arg(long, value_name = "NAME", value_parser = values::device_name)]
-    pub tap: String,
-    /// The rules for nftables
-    #[arg(long, value_name = "PATH", default_value = "/usr/share/vhost-user-tap/tenant.nft")]
-    pub rules: PathBuf,
 }
 
 #[derive(Clone, Copy, Debug, ValueEnum)]
@@ -193,6 +181,12 @@ pub struct ServeArgs {
     /// Use these inherited queues of a TAP or macvtap, one for each pair
     #[arg(long, value_name = "N", group = "device", num_args = 1.., value_delimiter = ',', value_parser = value_parser!(RawFd).range(0..))]
     tap_fd: Vec<RawFd>,
+    /// Read the card's file: its bridge, MTU and VLAN, a tenant's addresses, and more options
+    #[arg(long, value_name = "PATH")]
+    pub card: Option<PathBuf>,
+    /// Take a --card that does not exist as an empty file; the systemd unit does
+    #[arg(long, requires = "card")]
+    pub card_optional: bool,
     /// Queue pairs, up to 128, each with a thread [default: 1, or one for each --tap-fd]
     #[arg(long, value_name = "N", value_parser = value_parser!(u16).range(1..=i64::from(MAX_PAIRS)))]
     queue_pairs: Option<u16>,
@@ -261,10 +255,12 @@ fn usage(message: impl std::fmt::Display) -> clap::Error {
 }
 
 impl ServeArgs {
-    pub fn into_config(self) -> Result<Config, clap::Error> {
+    pub fn into_config(self, card: Card) -> Result<Config, clap::Error> {
         Ok(Config {
             endpoint: self.endpoint()?,
-            tap: self.source()?,
+            tap: self.source(&card)?,
+            card,
+            has_card: self.card.is_some(),
             stats_socket: self.stats_socket,
             socket_group: self.socket_group,
             queueing: Queueing { txqueuelen: self.txqueuelen, qdisc: self.qdisc },
@@ -310,9 +306,10 @@ impl ServeArgs {
         }
     }
 
-    fn source(&self) -> Result<Source, clap::Error> {
+    fn source(&self, card: &Card) -> Result<Source, clap::Error> {
         if let Some(name) = self.tap.clone() {
-            return Ok(Source::Named { name, queues: self.queue_pairs.unwrap_or(1) });
+            let (queues, persistent) = (self.queue_pairs.unwrap_or(1), card.owns_tap());
+            return Ok(Source::Named { name, queues, persistent });
         }
         let (given, wanted) = (self.tap_fd.len(), self.queue_pairs.map(usize::from));
         if given > MAX_PAIRS.into() || wanted.is_some_and(|pairs| pairs != given) {

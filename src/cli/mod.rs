@@ -21,9 +21,10 @@ use std::process::ExitCode;
 
 use clap::{CommandFactory, Parser};
 
+use crate::card::{Card, FileError};
 use crate::logging::{LogWriter, printable};
-use crate::{admin, daemon, tenant};
-use args::{Artefact, Cli, Command, PrepareArgs};
+use crate::{admin, daemon};
+use args::{Artefact, Cli, Command, ServeArgs};
 
 const NAME: &str = env!("CARGO_PKG_NAME");
 const USAGE_ERROR: u8 = 2;
@@ -50,27 +51,37 @@ pub fn run(args: impl IntoIterator<Item = OsString>) -> ExitCode {
 }
 
 fn execute(cli: Cli, args: &[OsString]) -> Result<ExitCode, Box<dyn Error>> {
-    start_logging();
-    match cli.command {
-        None if cli.serve.detach => {
-            // The daemon's exit code is lost, so a bad command line must show here.
-            cli.serve.into_config()?;
-            return Ok(detach::run(args)?);
-        }
-        None => daemon::serve(&cli.serve.into_config()?)?,
-        Some(Command::Stats(args)) => stats::show(&args)?,
-        Some(Command::Set(args)) => admin::set_limits(&args.socket_path, args.rates.changes())?,
-        Some(Command::Check(args)) => return Ok(check::show(&args)?),
-        Some(Command::Prepare(args)) => prepare(&args)?,
-        Some(Command::Generate { artefact }) => generate(artefact)?,
+    let Some(command) = cli.command else { return serve(cli.serve, args) };
+    start_logging(None);
+    match command {
+        Command::Stats(args) => stats::show(&args)?,
+        Command::Set(args) => admin::set_limits(&args.socket_path, args.rates.changes())?,
+        Command::Check(args) => return Ok(check::show(&args)?),
+        Command::Generate { artefact } => generate(artefact)?,
     }
     Ok(ExitCode::SUCCESS)
 }
 
-fn prepare(args: &PrepareArgs) -> Result<(), Box<dyn Error>> {
-    let text = |text: OsString| text.to_string_lossy().into_owned();
-    let variables = std::env::vars_os().map(|(key, value)| (text(key), text(value)));
-    Ok(tenant::prepare(&args.tap, &Vec::from_iter(variables), &std::path::absolute(&args.rules)?)?)
+fn serve(mut options: ServeArgs, args: &[OsString]) -> Result<ExitCode, Box<dyn Error>> {
+    let mut card = Card::default();
+    if let Some(path) = options.card.clone() {
+        card = Card::read(&path, options.card_optional)?;
+        let all = args.iter().cloned().chain(card.options.iter().map(Into::into));
+        let cli = Cli::try_parse_from(all).map_err(|error| FileError {
+            path,
+            line: Some(card.options_line),
+            cause: format!("OPTIONS: {}", one_line(&error)),
+        });
+        options = cli?.serve;
+    }
+    start_logging(card.log_filter.as_deref());
+    // A daemon's exit code is lost, so a bad command line must show before there is one.
+    let (detaches, config) = (options.detach, options.into_config(card)?);
+    if detaches {
+        return Ok(detach::run(args)?);
+    }
+    daemon::serve(&config)?;
+    Ok(ExitCode::SUCCESS)
 }
 
 fn report(error: Box<dyn Error>) -> ExitCode {
@@ -85,6 +96,7 @@ fn report(error: Box<dyn Error>) -> ExitCode {
             return help.print().map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS);
         }
         Ok(usage) => (format!("{}; see --help", one_line(&usage)), USAGE_ERROR.into()),
+        Err(error) if error.is::<FileError>() => (error.to_string(), USAGE_ERROR.into()),
         Err(error) => (error.to_string(), ExitCode::FAILURE),
     };
     // There is nowhere left to report a failure of this.
@@ -104,11 +116,11 @@ fn one_line(error: &clap::Error) -> String {
         .join("; ")
 }
 
-fn start_logging() {
+fn start_logging(filter: Option<&str>) {
     // virtio-queue logs what a guest does wrong without a limit; the backend reports it itself.
     let _ = env_logger::Builder::new()
         .filter_level(log::LevelFilter::Info)
-        .parse_default_env()
+        .parse_env(env_logger::Env::new().default_filter_or(filter.unwrap_or("info")))
         .filter_module("virtio_queue", log::LevelFilter::Off)
         .format(|out, record| {
             let level = record.level().as_str().to_lowercase();

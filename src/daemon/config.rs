@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use nix::unistd::Gid;
 
+use crate::card::Card;
 use crate::rate_limit::LimitChanges;
 use crate::rx_policy::LimitMode;
 use crate::tap::{Queueing, Source};
@@ -30,6 +31,9 @@ pub struct Config {
     pub stats_socket: Option<PathBuf>,
     pub socket_group: Option<Gid>,
     pub tap: Source,
+    /// Without `--card`, that of an empty file.
+    pub card: Card,
+    pub has_card: bool,
     pub queueing: Queueing,
     pub backpressure: Option<bool>,
     pub fair_queue: Option<bool>,

@@ -15,12 +15,12 @@ use nix::sys::eventfd::EventFd;
 use nix::sys::signalfd::SignalFd;
 use nix::unistd::Uid;
 
+use super::card_setup::CardState;
 use super::error::Error;
 use super::socket::{FrontEnds, Listener, Sockets};
 use crate::diagnosis;
-use crate::rate_limit::{LimitChanges, Limits};
-use crate::rx_policy::Rules;
-use crate::stats::{Mistake, Modes, Report};
+use crate::rate_limit::LimitChanges;
+use crate::stats::{Mistake, Modes};
 use crate::vhost::{Connection, Device, DeviceControl, Progress, Scope};
 use crate::worker::Settings;
 
@@ -32,6 +32,14 @@ const PAUSE_AFTER_REFUSAL: Duration = Duration::from_millis(500);
 /// The longest that a reader of statistics can hold up this thread with each write.
 const STATS_TIMEOUT: Duration = Duration::from_millis(200);
 
+/// What the options have come to.
+pub struct Options {
+    pub modes: Modes,
+    pub settings: Settings,
+    /// As they were given, whatever `set` has changed since.
+    pub rates: LimitChanges,
+}
+
 pub struct Control {
     pub device: Device,
     pub sockets: Sockets,
@@ -42,10 +50,8 @@ pub struct Control {
     refusal: Option<Mistake>,
     refusing_until: Option<Instant>,
     pub user: Uid,
-    modes: Modes,
-    settings: Settings,
-    /// What the options said, whatever `set` has changed since.
-    pub rate_options: LimitChanges,
+    pub options: Options,
+    pub card_state: CardState,
     started: Instant,
     /// That of the backends whose counters this one carries on.
     pub earlier_uptime: Duration,
@@ -74,9 +80,8 @@ enum Source {
 impl Control {
     pub fn new(
         device: Device,
-        modes: Modes,
-        settings: Settings,
-        rate_options: LimitChanges,
+        options: Options,
+        card_state: CardState,
         sockets: Sockets,
         signals: SignalFd,
         status_event: Arc<EventFd>,
@@ -89,9 +94,8 @@ impl Control {
             refusal: None,
             refusing_until: None,
             user: Uid::effective(),
-            modes,
-            settings,
-            rate_options,
+            options,
+            card_state,
             started: Instant::now(),
             earlier_uptime: Duration::ZERO,
             signals,
@@ -189,7 +193,7 @@ impl Control {
         }
         if was_short {
             self.device.notices.info(format_args!("the qdisc can hold a backlog again"));
-        } else if self.settings.queues_for_short_qdisc {
+        } else if self.options.settings.queues_for_short_qdisc {
             let finding = diagnosis::short_qdisc(tap);
             self.device.warnings.warn(format_args!("using the fair queue, since {finding}"));
         } else {
@@ -349,7 +353,7 @@ impl Control {
         self.sockets.waiting.is_some() && self.connection.as_ref().is_some_and(Connection::is_open)
     }
 
-    fn mistakes(&self) -> Vec<Mistake> {
+    pub fn mistakes(&self) -> Vec<Mistake> {
         let connection = self.connection.as_ref();
         let mut mistakes = Vec::new();
         // A front end may come back with another card, and keep its process.
@@ -376,18 +380,7 @@ impl Control {
 
     fn send_stats(&mut self) -> Result<(), Error> {
         let Some(mut reader) = self.accept(|sockets| &sockets.stats) else { return Ok(()) };
-        let rules = self.settings.rules(self.device.tap().has_short_qdisc());
-        let report = Report {
-            version: env!("CARGO_PKG_VERSION").into(),
-            uptime_seconds: self.uptime().as_secs_f64(),
-            modes: modes_under(&self.modes, rules, &self.device.limits),
-            front_end: self.connection.as_ref().map(Connection::summary),
-            mistakes: self.mistakes(),
-            control: self.device.control_stats(),
-            tap: self.device.tap_stats(),
-            pairs: self.device.pair_stats(),
-        };
-        let json = serde_json::to_vec(&report).map_err(io::Error::from)?;
+        let json = serde_json::to_vec(&self.report()).map_err(io::Error::from)?;
         if let Err(error) =
             reader.set_write_timeout(Some(STATS_TIMEOUT)).and_then(|()| reader.write_all(&json))
         {
@@ -395,13 +388,4 @@ impl Control {
         }
         Ok(())
     }
-}
-
-/// Adds to `modes` those that follow the limits on rates.
-pub fn modes_under(modes: &Modes, rules: Rules, limits: &Limits) -> Modes {
-    let rates = limits.directions().map(|buckets| buckets.rates());
-    let [rate_to_guest, rate_from_guest] =
-        rates.map(|rates| rates.0.first().map(|_| rates.to_string()));
-    let aqm = if rules.queues(rate_to_guest.is_some()) { "fq-codel" } else { "off" }.into();
-    Modes { aqm, rate_to_guest, rate_from_guest, ..modes.clone() }
 }

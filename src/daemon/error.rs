@@ -4,7 +4,7 @@ use std::io;
 use std::os::fd::RawFd;
 use std::path::PathBuf;
 
-use crate::{admin, tap, worker};
+use crate::{admin, card, tap, worker};
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
@@ -44,6 +44,8 @@ pub enum Error {
     FrontEnd,
     #[error(transparent)]
     Admin(#[from] admin::Error),
+    #[error(transparent)]
+    Card(#[from] card::Error),
     #[error(transparent)]
     Tap(#[from] tap::Error),
     #[error(transparent)]

@@ -32,10 +32,11 @@ const NAMES: [&str; 14] = [
     "undecided",
 ];
 
-static SAMPLES: LazyLock<[Value; 2]> = LazyLock::new(|| {
+static SAMPLES: LazyLock<[Value; 3]> = LazyLock::new(|| {
     let samples: [&[u8]; _] = [
         include_bytes!("../../tests/samples/take-over-1.cbor"),
         include_bytes!("../../tests/samples/take-over-2.cbor"),
+        include_bytes!("../../tests/samples/take-over-3.cbor"),
     ];
     samples.map(|bytes| ciborium::from_reader(bytes).unwrap())
 });
@@ -82,8 +83,8 @@ fn change(sample: &mut Value, input: &mut Unstructured<'_>) {
 pub fn take_over(input: &[u8]) {
     let mut input = Unstructured::new(input);
     let choice = next::<u8>(&mut input);
-    let (mut sample, mut bytes) = (SAMPLES[usize::from(choice % 2)].clone(), Vec::new());
-    (0..choice / 2 % 4).for_each(|_| change(&mut sample, &mut input));
+    let (mut sample, mut bytes) = (SAMPLES[usize::from(choice % 3)].clone(), Vec::new());
+    (0..choice / 3 % 4).for_each(|_| change(&mut sample, &mut input));
     ciborium::into_writer(&sample, &mut bytes).unwrap();
     if choice >= 224 {
         let at = usize::from(next::<u16>(&mut input)) % bytes.len();
@@ -119,7 +120,7 @@ mod tests {
     #[test]
     fn no_extreme_number_in_the_state_makes_a_worker_panic() {
         for (node, number) in itertools::iproduct!(0..512, [0, u32::MAX.into(), u64::MAX]) {
-            let (mut sample, mut bytes) = (SAMPLES[1].clone(), Vec::new());
+            let (mut sample, mut bytes) = (SAMPLES[2].clone(), Vec::new());
             nth(&mut sample, &mut { node }).into_iter().for_each(|value| fill(value, number));
             ciborium::into_writer(&sample, &mut bytes).unwrap();
             resume(&bytes, &mut Unstructured::new(&[]));
@@ -129,7 +130,7 @@ mod tests {
     /// The fair queue took the header's length from such a frame's.
     #[test]
     fn a_state_with_a_frame_that_lacks_its_header_is_refused() {
-        let (.., mut data, _): Sample = SAMPLES[1].deserialized().unwrap();
+        let (.., mut data, _): Sample = SAMPLES[2].deserialized().unwrap();
         let mut read_with = |len| {
             data.pairs[0].frames = vec![vec![0; len].into()];
             Value::serialized(&data).unwrap().deserialized::<DataState>()

@@ -7,12 +7,14 @@
 //! Invariant: all that needs privileges happens before the sandbox closes, and no front end is
 //! served before that.
 
+mod card_setup;
 mod config;
 mod control;
 mod error;
 #[cfg(any(test, fuzzing))]
 pub mod fuzz;
 mod marker_file;
+mod report;
 mod requests;
 mod sandbox;
 mod service_manager;

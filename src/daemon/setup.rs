@@ -11,9 +11,11 @@ use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use nix::sys::signal::{SigSet, Signal};
 use nix::sys::signalfd::{SfdFlags, SignalFd};
 
+use super::card_setup::{CardState, PlannedCard};
 use super::config::Config;
-use super::control::{Control, modes_under};
+use super::control::{Control, Options};
 use super::error::Error;
+use super::report::modes_under;
 use super::sandbox;
 use super::socket::{FrontEnds, Sockets};
 use crate::diagnosis::{self, Severity};
@@ -36,7 +38,10 @@ pub fn start(
     signals: SignalFd,
 ) -> Result<Control, Error> {
     let sockets = Sockets::open(config, &mut inherited)?;
+    let bridge = config.card.await_bridge()?;
     let mut tap = Tap::open(&config.tap, config.backpressure, &mut inherited)?;
+    let socket = sockets.front_ends.path();
+    let planned = PlannedCard::new(config, bridge, &tap, socket.as_deref(), None)?;
     worker::check_cpus(tap.queues().len(), &config.cpus)?;
     tap.dry_run(&config.queueing)?;
     let engine = engine(config, &tap)?;
@@ -45,32 +50,58 @@ pub fn start(
     let (short_ring, bring_up) =
         (settings.rules.backlog == Backlog::Qdisc, matches!(config.tap, Source::Named { .. }));
     tap.configure(&config.queueing, short_ring, bring_up)?;
+    let card_state = planned.apply()?;
+    if config.card.owns_tap() {
+        repair_qdisc(config, &mut tap);
+        tap.make_persistent()?;
+    }
 
-    let mut control = assemble(config, sockets, tap, card, &settings, signals, &config.rates)?;
+    let parts = Parts { sockets, tap, card, card_state, settings, rates: config.rates.clone() };
+    let mut control = assemble(config, parts, signals)?;
     control.resume()?;
     close_sandbox(config, &control)?;
     control.sockets.manager.notify("READY=1");
     Ok(control)
 }
 
+/// Returns whether it had to. The fair queue stands in for a qdisc that cannot be repaired.
+pub fn repair_qdisc(config: &Config, tap: &mut Tap) -> bool {
+    let repaired = tap.repair_qdisc(&config.queueing);
+    match &repaired {
+        Ok(true) => {
+            log::info!("replaced the qdisc of {}, which could not hold a backlog", tap.name())
+        }
+        Ok(false) => {}
+        Err(error) => log::warn!("{error}"),
+    }
+    repaired.unwrap_or(false)
+}
+
 fn connects(sockets: &Sockets) -> bool {
     matches!(sockets.front_ends, FrontEnds::Connecting(_))
 }
 
+/// What a start has opened, or a successor has been given.
+pub struct Parts {
+    pub sockets: Sockets,
+    pub tap: Tap,
+    pub card: Card,
+    pub card_state: CardState,
+    pub settings: Settings,
+    pub rates: LimitChanges,
+}
+
 /// Starts all threads. Capabilities belong to threads, so it gives those up first.
-pub fn assemble(
-    config: &Config,
-    sockets: Sockets,
-    tap: Tap,
-    card: Card,
-    settings: &Settings,
-    signals: SignalFd,
-    rates: &LimitChanges,
-) -> Result<Control, Error> {
+pub fn assemble(config: &Config, parts: Parts, signals: SignalFd) -> Result<Control, Error> {
+    let Parts { sockets, tap, card, card_state, settings, rates } = parts;
     let mut limits = Limits::default();
     rates.apply(&mut limits);
-    let modes = modes(config, settings, tap.backpressure() == Backpressure::On);
-    log_start(&tap, &modes_under(&modes, settings.rules(tap.has_short_qdisc()), &limits))?;
+    let modes = modes(config, &settings, tap.backpressure() == Backpressure::On);
+    log_start(
+        &tap,
+        settings.rules.backlog,
+        &modes_under(&modes, settings.rules(tap.has_short_qdisc()), &limits),
+    )?;
     let rings: Vec<_> =
         tap.queues().iter().map(|_| settings.engine.ring()).collect::<io::Result<_>>()?;
     if config.sandbox {
@@ -84,15 +115,10 @@ pub fn assemble(
         Worker::spawn(pair, queue.clone(), uring, settings.clone(), status_event.clone())
     });
     let workers = workers.collect::<Result<_, _>>()?;
-    Ok(Control::new(
-        Device::new(tap, card, workers, postcopy_support(&sockets)?, settings.coalescing, limits),
-        modes,
-        settings.clone(),
-        config.rates.clone(),
-        sockets,
-        signals,
-        status_event,
-    ))
+    let (postcopy, tenant) = (postcopy_support(&sockets)?, card_state.tenant.clone());
+    let device = Device::new(tap, card, workers, postcopy, settings.coalescing, limits, tenant);
+    let options = Options { modes, settings, rates: config.rates.clone() };
+    Ok(Control::new(device, options, card_state, sockets, signals, status_event))
 }
 
 /// Post-copy is offered only where a restart of the backend would be safe in it.
@@ -158,6 +184,8 @@ pub fn resolve(config: &Config, tap: &Tap, engine: Engine) -> Result<(Settings, 
 fn settings(config: &Config, tap: &Tap, engine: Engine) -> Settings {
     let backlog = match (config.fair_queue, tap.backpressure()) {
         (Some(true), _) => Backlog::FairQueue,
+        // With backpressure, a tenant could slow a server of the host for everyone.
+        (None, _) if config.card.guard.is_some() => Backlog::FairQueue,
         (_, Backpressure::On) => Backlog::Qdisc,
         (Some(false), _) | (None, Backpressure::Declined) => Backlog::TapRing,
         (None, _) => Backlog::FairQueue,
@@ -215,13 +243,16 @@ fn modes(config: &Config, settings: &Settings, backpressure: bool) -> Modes {
     }
 }
 
-fn log_start(tap: &Tap, modes: &Modes) -> io::Result<()> {
+fn log_start(tap: &Tap, backlog: Backlog, modes: &Modes) -> io::Result<()> {
     let Modes { backpressure, aqm, rx_limit, io, .. } = modes;
     let (name, pairs) = (tap.name(), tap.queues().len());
     let state = if *backpressure { "on" } else { "off" };
     log::info!("{name}: backpressure is {state}: {}", tap.backpressure());
     log::info!("{name}: {pairs} queue pair(s), io {io}, rx-limit {rx_limit}, aqm {aqm}");
     for finding in diagnosis::of_open_device(tap)? {
+        if backlog != Backlog::Qdisc && finding.assumes_backlog_in_qdisc() {
+            continue;
+        }
         match finding.severity {
             Severity::Problem => log::warn!("{finding}"),
             Severity::Advice => log::info!("{finding}"),

@@ -10,11 +10,12 @@ use std::time::Instant;
 
 use nix::sys::signalfd::SignalFd;
 
+use super::card_setup::PlannedCard;
 use super::config::Config;
 use super::control::Control;
 use super::error::Error;
 use super::marker_file::MarkerFile;
-use super::setup;
+use super::setup::{self, Parts};
 use super::socket::Sockets;
 use crate::admin::{self, Files};
 use crate::rate_limit::{LimitChanges, Rates};
@@ -41,7 +42,8 @@ pub fn hand_over(
 
     let pairs = control.device.take_snapshot()?;
     let debts = control.device.limits.directions().map(|buckets| buckets.debts(Instant::now()));
-    let state = DataState { pairs, debts };
+    let leases = control.device.tenant.as_ref().map(|tenant| tenant.save_leases());
+    let state = DataState { pairs, debts, leases: leases.unwrap_or_default() };
     if let Err(error) = successor.send_data_state(&state) {
         control.device.restore_snapshot(state.pairs)?;
         control.resume()?;
@@ -63,13 +65,16 @@ fn save(control: &Control) -> io::Result<(ControlState, Files)> {
         device: control.device.save(&mut files)?,
         connection: connection.map(|connection| connection.save(&mut files)).transpose()?,
         limits: control.device.limits.as_changes(),
-        rate_options: Some(control.rate_options.clone()),
+        rate_options: Some(control.options.rates.clone()),
+        card: Some(control.card_state.applied),
     };
     Ok((state, files))
 }
 
 /// The successor's side. It returns with the workers running.
 pub fn take_over(config: &Config, path: &Path, signals: SignalFd) -> Result<Control, Error> {
+    // The running backend would not wait for that.
+    let bridge = config.card.await_bridge()?;
     let (predecessor, state, mut files) = Predecessor::ask(path, config.stats_socket.as_deref())?;
     let marker =
         MarkerFile::beside([path].into_iter().chain(config.stats_socket.as_deref()), false)?;
@@ -77,10 +82,17 @@ pub fn take_over(config: &Config, path: &Path, signals: SignalFd) -> Result<Cont
         .map_err(admin::Error::Io)?;
     let mut tap = Tap::restore(&state.device.tap, &mut files, config.backpressure)?;
     check_same_device(config, &tap)?;
-    repair_qdisc(config, &mut tap);
+    let planned = PlannedCard::new(config, bridge, &tap, Some(path), state.card)?;
     let (settings, card) = setup::resolve(config, &tap, setup::engine(config, &tap)?)?;
-    let rates = choose_rates(&config.rates, &state);
-    let mut control = setup::assemble(config, sockets, tap, card, &settings, signals, &rates)?;
+    // The one change before `Go`. The running backend gains by it too.
+    let repaired = setup::repair_qdisc(config, &mut tap);
+    if !repaired && (config.queueing.txqueuelen.is_some() || config.queueing.qdisc.is_some()) {
+        log::info!("the TAP's ring and qdisc stay as they are; only a restart changes them");
+    }
+    let rates = choose_rates(config, &state);
+    let (card_state, port) = planned.defer()?;
+    let parts = Parts { sockets, tap, card, card_state, settings, rates };
+    let mut control = setup::assemble(config, parts, signals)?;
     let restore = |saved| Connection::restore(saved, &mut files, control.device.new_session());
     let connection = state.connection.as_ref().map(restore).transpose();
     control.set_connection(connection.map_err(admin::Error::Io)?);
@@ -93,13 +105,17 @@ pub fn take_over(config: &Config, path: &Path, signals: SignalFd) -> Result<Cont
     setup::close_sandbox(config, &control)?;
 
     // From here to `resume`, no frame moves.
-    restore_data(&mut control, predecessor.receive_data_state()?, &state.limits)?;
+    let mut data = predecessor.receive_data_state()?;
+    let leases = std::mem::take(&mut data.leases);
+    restore_data(&mut control, data, &state.limits)?;
     // Later, a signal would end the only backend that is left.
     if control.has_signal() {
         return Err(Error::Interrupted);
     }
     predecessor.commit()?;
     control.sockets.set_owns_files(true);
+    port.apply();
+    control.card_state.write_record(&leases);
     control.earlier_uptime = state.uptime;
     control.device.take_ownership(state.device, config.sndbuf);
     control.resume()?;
@@ -108,24 +124,12 @@ pub fn take_over(config: &Config, path: &Path, signals: SignalFd) -> Result<Cont
     Ok(control)
 }
 
-/// This is the one change before `Go`, since it needs privileges. The running backend gains by it too.
-fn repair_qdisc(config: &Config, tap: &mut Tap) {
-    match tap.repair_qdisc(&config.queueing) {
-        Ok(true) => {
-            log::info!("replaced the qdisc of {}, which could not hold a backlog", tap.name())
-        }
-        Ok(false) if config.queueing.txqueuelen.is_some() || config.queueing.qdisc.is_some() => {
-            log::info!("the TAP's ring and qdisc stay as they are; only a restart changes them");
-        }
-        Ok(false) => {}
-        Err(error) => log::warn!("{error}"),
-    }
-}
-
 fn check_same_device(config: &Config, tap: &Tap) -> Result<(), Error> {
     let pairs = tap.queues().len();
     match &config.tap {
-        Source::Named { name, queues } if name == tap.name() && usize::from(*queues) == pairs => {
+        Source::Named { name, queues, .. }
+            if name == tap.name() && usize::from(*queues) == pairs =>
+        {
             Ok(())
         }
         _ => Err(Error::OtherDevice { tap: tap.name().into(), pairs }),
@@ -133,12 +137,12 @@ fn check_same_device(config: &Config, tap: &Tap) -> Result<(), Error> {
 }
 
 /// The limits in force stay, since `set` may have chosen them. Only an option that differs from the
-/// predecessor's own replaces them. Version 1 does not say what its own were.
-fn choose_rates(options: &LimitChanges, state: &ControlState) -> LimitChanges {
+/// predecessor's own replaces them, or one that a card's file no longer has. Version 1 does not say what its own were.
+fn choose_rates(config: &Config, state: &ControlState) -> LimitChanges {
     let choose = |direction: usize, name: &str| {
         let in_force = state.limits.directions()[direction].cloned().unwrap_or_default();
         let earlier = state.rate_options.as_ref().and_then(|own| own.directions()[direction]);
-        match options.directions()[direction] {
+        match config.rates.directions()[direction] {
             Some(option) if *option == in_force => {}
             Some(option) if Some(option) != earlier => {
                 log::info!("{name} {option} is new, and replaces the limit {in_force}");
@@ -148,6 +152,10 @@ fn choose_rates(options: &LimitChanges, state: &ControlState) -> LimitChanges {
                 log::info!("the limit {in_force} from `set` stays, since {name} is still {option}")
             }
             None if in_force == Rates::default() => {}
+            None if config.has_card && earlier.is_some() => {
+                log::info!("{name} has gone, and so has the limit {in_force}");
+                return Rates::default();
+            }
             None => log::info!("the limit {in_force} stays, since there is no {name}"),
         }
         in_force

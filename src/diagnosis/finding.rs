@@ -28,6 +28,13 @@ pub struct Finding {
     pub harmless: bool,
 }
 
+impl Finding {
+    /// The fair queue keeps the TAP's ring empty, however long that is.
+    pub fn assumes_backlog_in_qdisc(&self) -> bool {
+        self.id == "long_ring"
+    }
+}
+
 impl Display for Finding {
     fn fmt(&self, out: &mut Formatter<'_>) -> fmt::Result {
         write!(out, "{}; fix: {}", self.message, self.fix)

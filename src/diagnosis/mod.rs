@@ -59,7 +59,7 @@ pub fn of_name(
                 "for one that exists, find its name with: ip tuntap",
             ));
         }
-        Some(Link { kind: Kind::Other(kind), .. }) => {
+        Some(Link { kind: kind @ (Kind::Bridge | Kind::Other(_)), .. }) => {
             let message = format!("{name} is not a TAP but a device of kind {kind}");
             findings.push(problem("not_a_tap", message, "choose another name"));
         }
@@ -94,11 +94,13 @@ pub fn of_name(
                 foreign = 0;
             }
             findings.extend(device(&netlink, &link, foreign, backpressure)?);
-            findings.extend(path::filter(&link));
             findings.extend(path::to_host(&netlink, &link)?);
             let report = holders.stats_socket().map(|socket| ask(&socket));
             if report.iter().flatten().any(|report| report.modes.sndbuf.is_some()) {
                 findings.extend(path::from_guest(&netlink, &link)?);
+            }
+            if report.iter().flatten().any(|it| it.filter.is_some() && it.modes.aqm != "off") {
+                findings.retain(|finding| !finding.assumes_backlog_in_qdisc());
             }
             findings.extend(report.into_iter().flat_map(path::to_guest));
         }
@@ -109,7 +111,7 @@ pub fn of_name(
 /// Examines the device that this process has open.
 pub fn of_open_device(tap: &Tap) -> io::Result<Vec<Finding>> {
     let netlink = Netlink::open()?;
-    let link = netlink.link(tap.index())?;
+    let link = netlink.link(tap.link().index)?;
     let foreign_queues = (link.open_queues as usize).saturating_sub(tap.queues().len());
     device(&netlink, &link, foreign_queues, tap.backpressure())
 }

@@ -5,11 +5,9 @@ use std::{fs, io};
 
 use netlink_packet_route::link::BridgePortState;
 
-use super::finding::{Finding, advice, is_privileged, obstacle, quoted};
+use super::finding::{Finding, advice, obstacle, quoted};
 use crate::netlink::{Kind, Link, Netlink};
-use crate::stats::{Mistake, Report};
-use crate::tap::Origin;
-use crate::tenant;
+use crate::stats::{Mistake, RefusedAddress, Report};
 
 pub fn to_host(netlink: &Netlink, link: &Link) -> io::Result<Option<Finding>> {
     if link.kind != Kind::Tap || !link.up {
@@ -55,16 +53,6 @@ fn port(link: &Link, bridge: &Link) -> Option<Finding> {
     Some(obstacle("port_not_forwarding", message, fix))
 }
 
-pub fn filter(link: &Link) -> Option<Finding> {
-    let filtered = Origin::of(link) == Some(Origin::Filtered);
-    (filtered && is_privileged() && !tenant::has_filter(&link.name)).then(|| {
-        let message =
-            format!("the filter on {} is gone, so its tenant can forge addresses", link.name);
-        let unit = quoted(&format!("vhost-user-tap@{}", link.name));
-        advice("no_filter", message, format!("sudo systemctl reload {unit}"))
-    })
-}
-
 /// What frees a frame's charge before it reaches its queue, and so defeats `--sndbuf`. The kernel's
 /// `ip_rcv_core` orphans each frame that IP takes in, and `br_netfilter` drops the owner too.
 pub fn from_guest(netlink: &Netlink, link: &Link) -> io::Result<Option<Finding>> {
@@ -103,11 +91,24 @@ pub fn to_guest(report: Result<Report, String>) -> Vec<Finding> {
         }
     };
     let mut findings = Vec::from_iter(report.mistakes.iter().copied().map(of_mistake));
+    findings.extend(report.filter.iter().flat_map(|filter| &filter.refused).map(of_refusal));
     // Such a mistake is the cause of whatever else is amiss with the guest.
     if !findings.iter().any(|finding| finding.blocks_traffic) {
         findings.extend(of_guest(report));
     }
     findings
+}
+
+fn of_refusal(RefusedAddress { address, seconds_ago }: &RefusedAddress) -> Finding {
+    advice(
+        "address_refused",
+        format!(
+            "the guest is cut off as {address}, which its card does not allow; it last tried {seconds_ago} s ago"
+        ),
+        format!(
+            "give the guest an address of its own, or add {address} to the card's file and reload"
+        ),
+    )
 }
 
 fn of_mistake(mistake: Mistake) -> Finding {

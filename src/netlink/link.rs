@@ -2,8 +2,8 @@
 
 use netlink_packet_core::Nla;
 use netlink_packet_route::link::{
-    BridgePortState, InfoBridgePort, InfoData, InfoKind, InfoPortData, LinkAttribute, LinkFlags,
-    LinkInfo, LinkMessage, Stats64,
+    BridgePortState, InfoBridge, InfoBridgePort, InfoData, InfoKind, InfoPortData, LinkAttribute,
+    LinkFlags, LinkInfo, LinkMessage, Stats64,
 };
 
 const IFLA_TUN_OWNER: u16 = 1;
@@ -20,6 +20,7 @@ const IFLA_TUN_NUM_DISABLED_QUEUES: u16 = 9;
 pub enum Kind {
     Tap,
     Macvtap,
+    Bridge,
     #[strum(to_string = "{0}")]
     Other(String),
 }
@@ -41,6 +42,9 @@ pub struct Link {
     /// The index of the bridge, bond or switch that it is a port of, and on a bridge its state.
     pub controller: Option<u32>,
     pub port_state: Option<BridgePortState>,
+    /// Of a bridge: whether it filters VLANs, and the one that a new port is in.
+    pub filters_vlans: bool,
+    pub default_vlan: Option<u16>,
     pub owner: Option<u32>,
     pub group: Option<u32>,
     pub packet_info: bool,
@@ -70,6 +74,8 @@ impl From<LinkMessage> for Link {
             stats: Stats64::default(),
             controller: None,
             port_state: None,
+            filters_vlans: false,
+            default_vlan: None,
             owner: None,
             group: None,
             packet_info: false,
@@ -106,6 +112,16 @@ impl Link {
     fn read_info(&mut self, info: LinkInfo) {
         match info {
             LinkInfo::Kind(InfoKind::MacVtap) => self.kind = Kind::Macvtap,
+            LinkInfo::Kind(InfoKind::Bridge) => self.kind = Kind::Bridge,
+            LinkInfo::Data(InfoData::Bridge(attributes)) => {
+                for attribute in attributes {
+                    match attribute {
+                        InfoBridge::VlanFiltering(on) => self.filters_vlans = on,
+                        InfoBridge::VlanDefaultPvid(vlan @ 1..) => self.default_vlan = Some(vlan),
+                        _ => {}
+                    }
+                }
+            }
             LinkInfo::Kind(kind) => self.kind = Kind::Other(kind.to_string()),
             LinkInfo::PortData(InfoPortData::BridgePort(attributes)) => {
                 self.port_state = attributes.into_iter().find_map(|attribute| match attribute {

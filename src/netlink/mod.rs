@@ -4,6 +4,7 @@
 //! Invariant: a reply is read to its end, and a part of it that cannot be parsed costs only that
 //! part.
 
+mod bridge_port;
 mod link;
 mod qdisc;
 
@@ -87,15 +88,11 @@ impl Netlink {
     }
 
     pub fn set_up(&self, index: u32) -> io::Result<()> {
-        self.set_flag(index, LinkFlags::Up, true)
-    }
-
-    pub fn set_down(&self, index: u32) -> io::Result<()> {
-        self.set_flag(index, LinkFlags::Up, false)
+        self.set_flag(index, LinkFlags::Up)
     }
 
     pub fn set_all_multicast(&self, index: u32) -> io::Result<()> {
-        self.set_flag(index, LinkFlags::Allmulti, true)
+        self.set_flag(index, LinkFlags::Allmulti)
     }
 
     pub fn set_txqueuelen(&self, index: u32, frames: u32) -> io::Result<()> {
@@ -110,14 +107,13 @@ impl Netlink {
         self.set_attribute(index, LinkAttribute::IfAlias(alias.into()))
     }
 
-    /// Makes the link a port of the bridge `controller`.
-    pub fn set_controller(&self, index: u32, controller: u32) -> io::Result<()> {
-        self.set_attribute(index, LinkAttribute::Controller(controller))
+    pub fn set_mtu(&self, index: u32, mtu: u32) -> io::Result<()> {
+        self.set_attribute(index, LinkAttribute::Mtu(mtu))
     }
 
-    fn set_flag(&self, index: u32, flag: LinkFlags, on: bool) -> io::Result<()> {
+    fn set_flag(&self, index: u32, flag: LinkFlags) -> io::Result<()> {
         let mut message = link_message(index);
-        message.header.flags.set(flag, on);
+        message.header.flags = flag;
         message.header.change_mask = flag;
         self.request(Message::SetLink(message), NLM_F_ACK).map(drop)
     }

@@ -8,7 +8,6 @@
 //! or read beyond the frame.
 
 mod checksum;
-mod checksum_place;
 mod ecn;
 mod flow;
 mod layout;
@@ -24,5 +23,5 @@ pub use flow::{Check, Classifier, Sampling, Signature};
 pub use layout::{Layout, SegmentFields, TcpFlags, Transport};
 pub use segments::MAX_HEADERS;
 pub use virtio_header::{
-    GSO_TYPE, HEADER_LEN, Header, MAX_FRAME, MIN_FRAME, Offloads, Segmentation,
+    GSO_TYPE, HEADER_LEN, Header, MAX_FRAME, MIN_FRAME, Offloads, PartialChecksum, Segmentation,
 };

@@ -77,6 +77,17 @@ pub enum DropReason {
     LinkDown,
     /// The kernel refused to take it, or to hand it over.
     Refused,
+    /// The rest are the refusals of a tenant's filter. These claim an address that is not its own.
+    ForgedMac,
+    ForgedIpv4,
+    ForgedIpv6,
+    ForgedArp,
+    ForgedNeighbour,
+    /// Only a router or a DHCP server may send it.
+    Router,
+    DhcpServer,
+    /// The filter does not understand it.
+    OtherProtocol,
 }
 
 /// Why frames for the guest have to wait.
@@ -283,6 +294,8 @@ impl Default for PairStats {
         let rx =
             [TooBig, Offload, Stalled, QueueDisabled, Disconnected, AqmOverflow, AqmDelay, Refused];
         let tx = [TooBig, Offload, QueueDisabled, BadChain, Runt, LinkDown, Refused];
+        let forged = [ForgedMac, ForgedIpv4, ForgedIpv6, ForgedArp, ForgedNeighbour];
+        let tx = [&tx[..], &forged, &[Router, DhcpServer, OtherProtocol]].concat();
         let stop_reasons_ns = StopReason::ALL.map(|reason| (reason, Counter::default())).into();
         Self {
             rx: RxStats { queue: QueueStats::new(&rx), stop_reasons_ns, ..RxStats::default() },

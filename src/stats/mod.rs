@@ -15,5 +15,6 @@ pub mod table;
 pub use counters::{DropReason, PairStats, PollStats, QueueStats, RxStats, StopReason, TxStats};
 pub use mistake::Mistake;
 pub use report::{
-    ControlStats, DeviceStats, FrontEnd, LinkStats, Modes, QdiscStats, Report, TapStats,
+    ControlStats, DeviceStats, FilterStats, FrontEnd, LeaseStats, LimitStats, LinkStats, Modes,
+    QdiscStats, RefusedAddress, Report, TapStats,
 };

@@ -3,7 +3,7 @@
 use std::fmt::{self, Display, Formatter, Write};
 
 use super::counters::{Counter, QueueStats, RxStats};
-use super::report::{DeviceStats, FrontEnd, Report};
+use super::report::{DeviceStats, FilterStats, FrontEnd, LimitStats, Report};
 
 /// A metric's name, its help text, and where its value is.
 type Metric<T> = (&'static str, &'static str, fn(&T) -> &Counter);
@@ -81,6 +81,7 @@ impl Metrics {
         self.intake(report)?;
         self.send_buffers(report)?;
         self.memory(report)?;
+        self.tenant(report)?;
         self.busy_polls(report)
     }
 
@@ -281,6 +282,31 @@ impl Metrics {
         pairs.iter().enumerate().try_for_each(|(pair, stats)| {
             self.sample("", &[("pair", &pair)], stats.blocked_ns.get() as f64 / 1e9)
         })
+    }
+
+    fn tenant(&mut self, Report { filter, limits, .. }: &Report) -> fmt::Result {
+        let FilterStats { leases, refused } = filter.clone().unwrap_or_default();
+        for (name, help, value) in [
+            ("filtered", "Whether the card has a tenant's filter.", filter.is_some().into()),
+            ("leases", "Addresses that DHCP servers have leased to the tenant.", leases.len()),
+            ("refused_addresses", "Addresses that the tenant claims in vain.", refused.len()),
+        ] {
+            self.metric(name, help);
+            self.sample("", &[], value)?;
+        }
+        // Two limits of a direction may have the same unit, and even the same rate.
+        for (number, LimitStats { direction, unit, per_second, burst_seconds }) in
+            limits.iter().enumerate()
+        {
+            let index = limits[..number].iter().filter(|it| it.direction == *direction).count();
+            let labels: [(&str, &dyn Display); 3] =
+                [("direction", direction), ("unit", unit), ("limit", &index)];
+            self.metric("rate_limit_per_second", "A limit on the rate, in its unit.");
+            self.sample("", &labels, per_second)?;
+            self.metric("rate_limit_burst_seconds", "The time that a limit lets the card save up.");
+            self.sample("", &labels, burst_seconds)?;
+        }
+        Ok(())
     }
 
     fn busy_polls(&mut self, report: &Report) -> fmt::Result {

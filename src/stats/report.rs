@@ -16,6 +16,11 @@ pub struct Report {
     pub front_end: Option<FrontEnd>,
     #[serde(default)]
     pub mistakes: Vec<Mistake>,
+    /// There is none unless the card is a tenant's.
+    #[serde(default)]
+    pub filter: Option<FilterStats>,
+    #[serde(default)]
+    pub limits: Vec<LimitStats>,
     pub control: ControlStats,
     pub tap: TapStats,
     pub pairs: Vec<PairStats>,
@@ -84,6 +89,37 @@ pub struct ControlStats {
     /// The missing pages that the backend has asked for in post-copy migrations.
     #[serde(default)]
     pub page_faults: u64,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct FilterStats {
+    pub leases: Vec<LeaseStats>,
+    /// The last address of each kind that the guest has claimed in vain, while that matters.
+    pub refused: Vec<RefusedAddress>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct LeaseStats {
+    pub mac: String,
+    pub address: String,
+    pub seconds_left: u64,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct RefusedAddress {
+    pub address: String,
+    pub seconds_ago: u64,
+}
+
+/// One limit on a rate.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct LimitStats {
+    /// `rx` or `tx`.
+    pub direction: String,
+    /// `bit`, `pps` or `seg`.
+    pub unit: String,
+    pub per_second: u64,
+    pub burst_seconds: f64,
 }
 
 /// The kernel's view of the device. Its "tx" is the guest's "rx".

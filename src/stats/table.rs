@@ -3,7 +3,10 @@
 use std::fmt::{self, Display, Formatter};
 
 use super::counters::{Counter, PairStats, QueueStats, StopReason};
-use super::report::{ControlStats, DeviceStats, FrontEnd, QdiscStats, Report};
+use super::report::{
+    ControlStats, DeviceStats, FilterStats, FrontEnd, LeaseStats, QdiscStats, RefusedAddress,
+    Report,
+};
 
 const HEADINGS: [&str; 13] = [
     "queue",
@@ -117,6 +120,15 @@ impl Table<'_> {
         }
         if let Some(bytes) = modes.sndbuf {
             writeln!(out, "sndbuf     {bytes} bytes for each pair")?;
+        }
+        if let Some(FilterStats { leases, refused }) = &self.report.filter {
+            writeln!(out, "filter     on")?;
+            for LeaseStats { mac, address, seconds_left } in leases {
+                writeln!(out, "lease      {address} for {mac}, {seconds_left}s left")?;
+            }
+            for RefusedAddress { address, seconds_ago } in refused {
+                writeln!(out, "refused    {address}, last {seconds_ago}s ago")?;
+            }
         }
         match &tap.device {
             Some(device) => self.device(out, device)?,

@@ -18,7 +18,7 @@ use crate::stats::{ControlStats, PairStats};
 
 /// A backend hands over only to a successor that reads this version. A new field needs a new one
 /// only if a successor must not go without it.
-pub const VERSION: u32 = 2;
+pub const VERSION: u32 = 3;
 
 /// The first half: all that only the control thread changes. The descriptors come with it.
 #[derive(Debug, Serialize, Deserialize)]
@@ -32,6 +32,30 @@ pub struct ControlState {
     pub limits: LimitChanges,
     #[serde(default)]
     pub rate_options: Option<LimitChanges>,
+    /// From version 3 on.
+    #[serde(default)]
+    pub card: Option<SavedCard>,
+}
+
+/// What a card's file has set on its TAP, and the next card must undo if it lacks that line.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct SavedCard {
+    /// The TAP's index.
+    pub tap: u32,
+    pub filtered: bool,
+    pub bridge: bool,
+    pub vlan: bool,
+    pub isolated: bool,
+    /// With `MTU`, the one that the TAP would have without.
+    pub default_mtu: Option<u32>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct SavedLease {
+    pub client: [u8; 6],
+    pub address: [u8; 4],
+    /// In seconds since 1970.
+    pub end: u64,
 }
 
 /// The second half: all that changes while frames move.
@@ -41,6 +65,9 @@ pub struct DataState {
     /// From version 2 on: what the card owes its limits on rates, towards the guest and from it.
     #[serde(default)]
     pub debts: [Vec<Duration>; 2],
+    /// From version 3 on.
+    #[serde(default)]
+    pub leases: Vec<SavedLease>,
 }
 
 #[derive(Debug, Serialize, Deserialize)]

@@ -14,8 +14,7 @@ use super::filter::{self, EarlyDrop};
 use super::ioctl;
 use super::monitor::{LinkState, Monitor};
 use super::open::{self, Backpressure, Opened, Source};
-use super::origin::{self, Origin};
-use super::queueing::{Queueing, STOCK_RING};
+use super::queueing::Queueing;
 use super::send_buffer::SendBuffer;
 use super::view::View;
 use crate::admin::Files;
@@ -171,7 +170,7 @@ impl Tap {
             ioctl::set_header_len(queue, HEADER_LEN)?;
         }
         if self.created {
-            origin::claim(&self.view.netlink, &self.link, &self.queues[0])?;
+            open::claim(&self.view.netlink, &self.link, &self.queues[0])?;
         }
         self.set_filter(&[])?;
         for queue in &self.queues {
@@ -189,7 +188,7 @@ impl Tap {
     }
 
     /// Sets the ring and the qdisc, brings the link up, and detaches all queues but the first.
-    /// With `short_ring`, a device that this program has made gets one.
+    /// With `short_ring`, a device that this process has made gets one.
     pub fn configure(
         &mut self,
         queueing: &Queueing,
@@ -212,12 +211,9 @@ impl Tap {
                 result => result.map_err(Error::during("allow all multicast on", name))?,
             }
         }
-        // After its first start, a prepared TAP keeps what it has, which may be the operator's.
-        let own = self.created || (self.origin().is_some() && self.link.txqueuelen == STOCK_RING);
-        queueing.apply(&self.view.netlink, &self.link, self.queue_count(), short_ring && own)?;
-        if short_ring && !own && self.origin().is_some() {
-            self.repair_qdisc(queueing)?;
-        }
+        // A TAP that exists keeps what it has, which may be the operator's.
+        let shorten = short_ring && self.created;
+        queueing.apply(&self.view.netlink, &self.link, self.queue_count(), shorten)?;
         self.view.update();
         (1..self.queues.len())
             .rev()
@@ -241,8 +237,19 @@ impl Tap {
         &self.link.name
     }
 
-    pub fn origin(&self) -> Option<Origin> {
-        Origin::of(&self.link)
+    /// The device as it was found or made.
+    pub fn link(&self) -> &Link {
+        &self.link
+    }
+
+    pub fn was_created(&self) -> bool {
+        self.created
+    }
+
+    /// Lets a device that this process has made outlive it.
+    pub fn make_persistent(&self) -> Result<(), Error> {
+        let result = if self.created { ioctl::set_persistent(&self.queues[0]) } else { Ok(()) };
+        result.map_err(Error::during("set up", &self.link.name))
     }
 
     pub fn backpressure(&self) -> Backpressure {
@@ -278,10 +285,6 @@ impl Tap {
 
     pub fn handle_link_events(&mut self) {
         self.view.handle_events();
-    }
-
-    pub fn index(&self) -> u32 {
-        self.link.index
     }
 
     /// Sends one frame of the backend's own.

@@ -6,7 +6,7 @@ use std::path::PathBuf;
 
 use procfs::process::{FDTarget, Process, all_processes};
 
-use crate::admin::stats_path;
+use crate::admin::{admin_path, stats_path};
 
 /// The first worker's thread, by which a backend is known whatever its file is called.
 const WORKER: &str = "vut-pair-0";
@@ -85,7 +85,12 @@ impl Holders {
         let named =
             option("--stats-socket").into_iter().chain(own.iter().filter(is_stats).cloned());
         let directory = backend.cwd().ok()?;
-        let paths = named.chain(served.map(|path| stats_path(&path)));
+        // A card's file may name it too. It is then the one beside which there is no other.
+        let is_alone = |path: &&PathBuf| {
+            own.iter().all(|other| admin_path(path) != *other && admin_path(other) != **path)
+        };
+        let alone = own.iter().filter(is_alone).cloned().filter(|_| option("--card").is_some());
+        let paths = named.chain(served.map(|path| stats_path(&path))).chain(alone);
         paths.map(|path| directory.join(path)).find(|path| path.try_exists().unwrap_or(true))
     }
 }

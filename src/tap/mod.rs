@@ -14,7 +14,6 @@ mod holders;
 mod ioctl;
 mod monitor;
 mod open;
-mod origin;
 mod queueing;
 mod send_buffer;
 mod view;
@@ -25,8 +24,7 @@ pub use filter::EarlyDrop;
 pub use holders::Holders;
 pub use ioctl::{Flags, RUNTIME_REQUESTS, supported_flags};
 pub use monitor::LinkState;
-pub use open::{Backpressure, Source, clone_device, make_persistent};
-pub use origin::Origin;
+pub use open::{Backpressure, Source, clone_device};
 pub use queueing::{
     FIFO_FRAMES, Queueing, SHORT_RING, SOCKET_BYTES, SOCKET_FRAMES, STOCK_RING, is_stock,
 };

@@ -9,10 +9,11 @@ use std::os::fd::RawFd;
 use std::os::unix::fs::OpenOptionsExt;
 use std::time::{Duration, Instant};
 
+use nix::unistd::geteuid;
+
 use super::error::Error;
 use super::holders::Holders;
 use super::ioctl::{self, Flags};
-use super::origin::{self, Origin};
 use crate::netlink::{Kind, Link, Netlink};
 use crate::sys;
 use crate::sys::Inherited;
@@ -24,7 +25,12 @@ const LINGER: Duration = Duration::from_secs(2);
 /// Where the queues come from.
 #[derive(Clone, Debug)]
 pub enum Source {
-    Named { name: String, queues: u16 },
+    /// A TAP that is made `persistent` outlives the backend, and takes any number of queues.
+    Named {
+        name: String,
+        queues: u16,
+        persistent: bool,
+    },
     Inherited(Vec<RawFd>),
 }
 
@@ -64,8 +70,11 @@ pub(super) fn open(
     inherited: &mut Inherited,
 ) -> Result<Opened, Error> {
     let (queues, created) = match source {
-        Source::Named { name, queues } => {
-            attach_when_free(netlink, name, *queues, wanted != Some(false))?
+        Source::Named { name, queues, persistent } => {
+            let mut flags = Flags::empty();
+            flags.set(Flags::BACKPRESSURE, wanted != Some(false));
+            flags.set(Flags::MULTI_QUEUE, *queues > 1 || *persistent);
+            attach_when_free(netlink, name, *queues, flags)?
         }
         Source::Inherited(fds) => (inherit(fds, inherited)?, false),
     };
@@ -125,19 +134,14 @@ pub(super) fn link_of(
     Ok(link.filter(|link| changed || link.address == before))
 }
 
-/// Returns the TAP `name`. If there is none, it makes one that takes any number of queues.
-pub fn make_persistent(netlink: &Netlink, name: &str) -> Result<Link, Error> {
-    match netlink.link_named(name).map_err(Error::during("query", name))? {
-        Some(link @ Link { kind: Kind::Tap, .. }) => return Ok(link),
-        Some(link) => return Err(Error::NotTap { name: name.into(), kind: link.kind.to_string() }),
-        None => {}
+/// What each new TAP gets.
+pub(super) fn claim(netlink: &Netlink, link: &Link, queue: &File) -> io::Result<()> {
+    // Without an owner, older kernels let any user add a queue, and so get a share of its flows.
+    if link.multi_queue {
+        ioctl::set_owner(queue, geteuid())?;
     }
-    let Opened { queues, link, .. } = examine(netlink, attach(None, name, 2, false)?, true, None)?;
-    origin::claim(netlink, &link, &queues[0])
-        .and_then(|()| Origin::Prepared.mark(netlink, &link))
-        .and_then(|()| ioctl::set_persistent(&queues[0]))
-        .and_then(|()| netlink.link(link.index))
-        .map_err(Error::during("set up", name))
+    // A bridge takes the lowest address among its ports, so this is a high one, as libvirt's are.
+    netlink.set_address(link.index, [&[0xfe], link.address.get(1..).unwrap_or_default()].concat())
 }
 
 /// The kernel closes the queues of a killed backend's io_uring only some time after its process has
@@ -146,7 +150,7 @@ fn attach_when_free(
     netlink: &Netlink,
     name: &str,
     count: u16,
-    backpressure: bool,
+    flags: Flags,
 ) -> Result<(Vec<File>, bool), Error> {
     let start = Instant::now();
     let may_clear = || start.elapsed() < LINGER && Holders::of(name).is_empty();
@@ -155,7 +159,7 @@ fn attach_when_free(
         let held =
             |link: &Link| link.kind == Kind::Tap && (!link.persistent || link.open_queues > 0);
         if !(existing.as_ref().is_some_and(held) && may_clear()) {
-            match attach(existing.as_ref(), name, count, backpressure) {
+            match attach(existing.as_ref(), name, count, flags) {
                 Err(Error::Busy(_)) if may_clear() => {}
                 result => return Ok((result?, existing.is_none())),
             }
@@ -168,25 +172,24 @@ fn attach(
     existing: Option<&Link>,
     name: &str,
     count: u16,
-    backpressure: bool,
+    wanted: Flags,
 ) -> Result<Vec<File>, Error> {
     let multi_queue = match existing {
-        None => count > 1,
+        None => wanted.contains(Flags::MULTI_QUEUE),
         Some(Link { kind: Kind::Tap, multi_queue: false, .. }) if count > 1 => {
             return Err(Error::SingleQueue(name.into()));
         }
         Some(Link { kind: Kind::Tap, multi_queue, .. }) => *multi_queue,
         Some(Link { kind: Kind::Macvtap, .. }) => return Err(Error::Macvtap(name.into())),
-        Some(Link { kind: Kind::Other(kind), .. }) => {
-            return Err(Error::NotTap { name: name.into(), kind: kind.clone() });
+        Some(Link { kind, .. }) => {
+            return Err(Error::NotTap { name: name.into(), kind: kind.to_string() });
         }
     };
     if existing.is_some_and(|link| link.attached_queues > 0) {
         return Err(Error::Busy(name.into()));
     }
-    let mut flags = Flags::TAP | Flags::NO_PI | Flags::VNET_HDR | Flags::NO_CARRIER;
+    let mut flags = wanted | Flags::TAP | Flags::NO_PI | Flags::VNET_HDR | Flags::NO_CARRIER;
     flags.set(Flags::MULTI_QUEUE, multi_queue);
-    flags.set(Flags::BACKPRESSURE, backpressure);
 
     let mut queues = Vec::new();
     for index in 0..count {

@@ -6,6 +6,7 @@
 
 use std::collections::BTreeMap;
 use std::io;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::device_control::DeviceControl;
@@ -17,14 +18,16 @@ use super::pacing::Pacer;
 use super::postcopy::PostcopySupport;
 use super::session::{QueueUse, Session};
 use crate::admin::Files;
+use crate::card::Tenant;
+use crate::guard::Frame;
 use crate::logging::{LogLimiter, LogWriter};
 use crate::offload::Coalescing;
-use crate::packet::Offloads;
+use crate::packet::{Header, Offloads};
 use crate::rate_limit::Limits;
 use crate::rx_policy::{Gso, Health};
 use crate::stats::{ControlStats, DropReason, PairStats, TapStats};
 use crate::take_over::{SavedDevice, WorkerSnapshot};
-use crate::tap::{EarlyDrop, Origin, Tap};
+use crate::tap::{EarlyDrop, Tap};
 use crate::worker::{PairConfig, Status, Worker};
 
 /// A qdisc refills the TAP's ring in a softirq, so a round of draining may yield only one ring's
@@ -60,6 +63,7 @@ pub struct Device {
     health: Vec<HealthLog>,
     /// They hold from each worker's next resume on.
     pub limits: Limits,
+    pub tenant: Option<Arc<Tenant>>,
     pub stats: ControlStats,
     pub warnings: LogLimiter,
     /// Apart from the warnings, so that routine lines do not crowd those out.
@@ -75,6 +79,7 @@ impl Device {
         postcopy: PostcopySupport,
         coalescing: Coalescing,
         limits: Limits,
+        tenant: Option<Arc<Tenant>>,
     ) -> Self {
         Self {
             warnings: LogLimiter::new(tap.name().into()),
@@ -96,6 +101,7 @@ impl Device {
             status_pending: false,
             booting: true,
             limits,
+            tenant,
             stats: ControlStats::default(),
         }
     }
@@ -195,7 +201,7 @@ impl Device {
             limits: self.limits.clone(),
             send_buffer: self.tap.send_buffer(pair),
             short_qdisc: self.tap.has_short_qdisc(),
-            filtered: self.tap.origin() == Some(Origin::Filtered),
+            tenant: self.tenant.clone(),
             ..config
         })
     }
@@ -359,6 +365,12 @@ impl DeviceControl for Device {
     }
 
     fn announce(&mut self, frame: &[u8]) {
+        let whole = Frame { header: Header::default(), head: frame, len: frame.len() };
+        if self.tenant.as_ref().is_some_and(|tenant| tenant.guard.judge(whole, &[]).is_err()) {
+            self.warnings
+                .warn(format_args!("cannot announce the guest: its MAC is not the card's"));
+            return;
+        }
         match self.tap.send(frame) {
             Ok(()) => self.stats.announcements += 1,
             Err(error) => self.warnings.warn(format_args!("cannot announce the guest: {error}")),

@@ -6,6 +6,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use vhost_user_backend::VringMutex;
 
+use crate::card::Tenant;
 use crate::logging::LogLimiter;
 use crate::packet::Offloads;
 use crate::rate_limit::Limits;
@@ -79,6 +80,5 @@ pub struct PairConfig {
     pub send_buffer: SendBuffer,
     /// The TAP's qdisc cannot hold a backlog.
     pub short_qdisc: bool,
-    /// The TAP has a tenant's filter, which no offloaded checksum may undo.
-    pub filtered: bool,
+    pub tenant: Option<Arc<Tenant>>,
 }

@@ -245,11 +245,16 @@ fn relay(mut from: &UnixStream, mut to: &UnixStream) -> Vec<u8> {
 
 /// Starts a successor whose talk goes through the test. Returns the sockets to it and to the old
 /// one.
-fn relayed_successor(host: &Host, listener: &UnixListener) -> (Process, [UnixStream; 2]) {
+fn relayed_successor(
+    host: &Host,
+    listener: &UnixListener,
+    options: &str,
+) -> (Process, [UnixStream; 2]) {
     let mut command = Backend::command();
     command
         .args(["--take-over", "--tap", TAP, "--queue-pairs", "2", "--socket-path"])
-        .arg(host.path("relay"));
+        .arg(host.path("relay"))
+        .args(options.split_whitespace());
     let successor = Process::spawn(&mut command, host.path("successor.log"));
     let new = listener.accept().unwrap().0;
     (successor, [new, UnixStream::connect(host.path("tap0.sock.admin")).unwrap()])
@@ -263,12 +268,14 @@ fn relay_steps(new: &UnixStream, old: &UnixStream, steps: usize) -> Vec<u8> {
 
 /// `VHOST_USER_TAP_SAMPLE` names a file for the messages, as `tests/samples` has them.
 fn the_successor_commits_in_its_third_message(host: &Host) {
-    let options = "--queue-pairs 2 --rate-to-guest 1gbit";
-    let (mut backend, wire, _guest) = plug(host, options, without_buffers());
+    let card = crate::tenant::card(host, "MAC=52:54:00:00:00:02\nADDRESSES=dhcp\nMTU=1400");
+    let options = format!("--queue-pairs 2 --rate-to-guest 1gbit {card}");
+    let (mut backend, wire, _guest) = plug(host, &options, without_buffers());
     wire.send_flow(1, 0..3, 60);
-    backend.wait_until("frames wait", |stats| stats.sum("rx/held") == 3);
+    wire.send(&crate::tenant::frames::ack("192.0.2.50", 60));
+    backend.wait_until("frames wait", |stats| stats.sum("rx/held") == 4);
     let listener = UnixListener::bind(host.path("relay.admin")).unwrap();
-    let (successor, [new, old]) = relayed_successor(host, &listener);
+    let (successor, [new, old]) = relayed_successor(host, &listener, &card);
     let messages = relay_steps(&new, &old, 5);
     assert_eq!(backend.wait().code(), Some(0));
     relay(&old, &new);
@@ -282,7 +289,7 @@ fn the_successor_commits_in_its_third_message(host: &Host) {
 fn an_interrupted_successor_leaves_the_old_backend_running(host: &Host) {
     let (_backend, wire, mut guest) = plug(host, "--queue-pairs 2", Driver::default());
     let listener = UnixListener::bind(host.path("relay.admin")).unwrap();
-    let (mut successor, [mut new, old]) = relayed_successor(host, &listener);
+    let (mut successor, [mut new, old]) = relayed_successor(host, &listener, "");
     successor.signal(nix::sys::signal::SIGINT);
     relay_steps(&new, &old, 4);
     assert_eq!((new.read(&mut [0]).unwrap(), successor.wait().code()), (0, Some(1)));
@@ -299,7 +306,7 @@ fn the_old_backend_carries_on_whatever_step_fails(host: &Host) {
     let failures = (0..5).map(|steps| (steps, true)).chain([(2, false), (4, false)]);
     for ((steps, killed), round) in failures.zip(0..) {
         wire.send_flow(1, 100 * round..100 * (round + 1), 60);
-        let (successor, [new, old]) = relayed_successor(host, &listener);
+        let (successor, [new, old]) = relayed_successor(host, &listener, "");
         relay_steps(&new, &old, steps);
         if killed {
             drop((successor, old));

@@ -20,7 +20,9 @@ use self::guest::{FuzzedGuest, GRANULE};
 use super::rx::Rx;
 use super::tx::Tx;
 use super::{Format, PairConfig};
+use crate::card::Tenant;
 use crate::fuzzing::{Number, next};
+use crate::guard::Guard;
 use crate::logging::LogLimiter;
 use crate::offload::{Coalescing, Merger, Span};
 use crate::packet::{HEADER_LEN, Offloads};
@@ -59,7 +61,8 @@ impl<'s> Pair<'s> {
             mtu: on(11).then_some(1500),
         };
         let (filtered, discard_tx) = (on(7) && on(2), on(12) && on(13));
-        let mut config = PairConfig { format, filtered, discard_tx, ..PairConfig::default() };
+        let tenant = filtered.then(|| Tenant::new(Guard::new(&[[0; 6]], None), None).into());
+        let mut config = PairConfig { format, tenant, discard_tx, ..PairConfig::default() };
         let segments =
             Rate { unit: Unit::Segments, per_second: NonZeroU64::MAX, burst: Duration::MAX };
         let from_guest = on(7).then(|| Rates(vec![segments]));

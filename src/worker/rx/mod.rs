@@ -191,6 +191,7 @@ impl<'s> Rx<'s> {
         's: 'a,
     {
         self.tokens = TokenCache::new(&config.limits.to_guest, Instant::now());
+        self.source.set_tenant(config.tenant.clone());
         let (known, in_flight) = (self.ring.take(), self.in_flight.take());
         let Some((id, ring)) = ring else {
             let state = if config.discard_rx { RingState::Disabled } else { RingState::Stopped };

@@ -1,12 +1,15 @@
 //! The TAP as a source of frames: a batch of reads, into slots or straight into the guest.
 
 use std::io;
+use std::sync::Arc;
 
 use nix::errno::Errno;
 use probe::probe;
 
 use super::guest::Guest;
 use super::slots::{SLOT, Slots};
+use crate::card::Tenant;
+use crate::guard;
 use crate::offload::Coalescing;
 use crate::packet::{HEADER_LEN, Header, Offloads};
 use crate::rx_policy::Budget;
@@ -47,13 +50,19 @@ pub struct Source<'s> {
     pair: usize,
     stats: &'s RxStats,
     coalescing: Coalescing,
+    /// One that learns its addresses from DHCP.
+    tenant: Option<Arc<Tenant>>,
     /// In a direct read, the header and whatever does not fit the guest's buffers.
     scratch: Vec<u8>,
 }
 
 impl<'s> Source<'s> {
     pub fn new(pair: usize, coalescing: Coalescing, stats: &'s RxStats) -> Self {
-        Self { pair, stats, coalescing, scratch: vec![0; SLOT] }
+        Self { pair, stats, coalescing, tenant: None, scratch: vec![0; SLOT] }
+    }
+
+    pub fn set_tenant(&mut self, tenant: Option<Arc<Tenant>>) {
+        self.tenant = tenant.filter(|tenant| tenant.guard.uses_dhcp());
     }
 
     /// Reads what `budget` allows.
@@ -68,11 +77,10 @@ impl<'s> Source<'s> {
         if budget.reads == 0 {
             return Ok(intake);
         }
-        // A checksum cannot be completed in the guest's memory.
-        let unchanged = |guest: &&mut Guest<'_>| {
-            !self.coalescing.is_on() || guest.offloads().contains(Offloads::CSUM)
-        };
-        if let Some(guest) = guest.filter(|_| budget.direct > 0).filter(unchanged) {
+        if let Some(guest) = guest
+            && budget.direct > 0
+            && self.may_read_into(guest)
+        {
             intake = self.read_direct(tap, budget, slots, guest)?;
         }
         if intake.work.frames == 0 && !intake.tap_empty {
@@ -82,6 +90,13 @@ impl<'s> Source<'s> {
         Ok(intake)
     }
 
+    /// A checksum cannot be completed in the guest's memory, and no lease can be believed there.
+    fn may_read_into(&self, guest: &Guest<'_>) -> bool {
+        let completes_checksums =
+            self.coalescing.is_on() && !guest.offloads().contains(Offloads::CSUM);
+        !completes_checksums && self.tenant.is_none()
+    }
+
     /// Reads up to `count` frames into `slots`, with one system call.
     pub fn stage(
         &self,
@@ -89,8 +104,14 @@ impl<'s> Source<'s> {
         count: usize,
         slots: &mut Slots,
     ) -> io::Result<ReadOutcome> {
-        let mut intake = ReadOutcome::default();
+        let (mut intake, earlier) = (ReadOutcome::default(), slots.len());
         intake.add(slots.fill(tap, count)?)?;
+        if let Some(tenant) = &self.tenant {
+            for index in earlier..slots.len() {
+                let frame = slots.get(index).and_then(|frame| frame.get(HEADER_LEN..));
+                frame.and_then(guard::lease_in).into_iter().for_each(|lease| tenant.learn(lease));
+            }
+        }
         Ok(self.counted(intake))
     }
 

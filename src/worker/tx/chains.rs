@@ -4,7 +4,8 @@ use std::io;
 
 use vm_memory::VolatileSlice;
 
-use super::head::Head;
+use super::filter::Filter;
+use super::heads::{Head, Heads};
 use super::tally::Tally;
 use crate::offload::{Frames, Merger, Role};
 use crate::packet::{HEADER_LEN, MAX_FRAME, MIN_FRAME};
@@ -24,6 +25,8 @@ struct Outgoing {
     /// What it costs under the limits, which is never more than a frame may.
     cost: Traffic,
     fate: Fate,
+    /// The copy of its start, if the backend has to look at that.
+    head: Option<Head>,
 }
 
 #[derive(Clone, Copy)]
@@ -37,6 +40,8 @@ enum Fate {
 struct InRing<'t, 'a> {
     ring: &'t Ring<'a>,
     batch: &'t [Outgoing],
+    heads: Option<&'t Heads>,
+    header_len: usize,
 }
 
 impl Frames for InRing<'_, '_> {
@@ -46,19 +51,30 @@ impl Frames for InRing<'_, '_> {
             .map(|frame| matches!(frame.fate, Fate::Write(_)).then_some(frame.cost.bytes))
     }
 
-    fn copy(&self, frame: usize, offset: usize, to: &mut [u8]) {
-        self.ring.copy_out(self.batch[frame].first_slice, offset, to);
+    /// What the filter has judged is never taken from the guest again.
+    fn copy(&self, frame: usize, mut offset: usize, mut to: &mut [u8]) {
+        let Outgoing { first_slice, head, .. } = self.batch[frame];
+        if let Some((heads, head)) = self.heads.zip(head) {
+            let (header, start) = heads.get(head).split_at(HEADER_LEN);
+            for part in [&header[..self.header_len], start] {
+                let from = part.get(offset..).unwrap_or_default();
+                let (now, rest) = to.split_at_mut(from.len().min(to.len()));
+                now.copy_from_slice(&from[..now.len()]);
+                to = rest;
+                offset = offset.saturating_sub(part.len());
+            }
+            offset += self.header_len + start.len();
+        }
+        self.ring.copy_out(first_slice, offset, to);
     }
 }
 
 pub struct Chains {
     header_len: usize,
     discard: bool,
-    filtered: bool,
-    copies_heads: bool,
+    counts_segments: bool,
     batch: Vec<Outgoing>,
-    /// One for each frame of the batch, if the backend has to look at its headers.
-    heads: Vec<Head>,
+    heads: Option<Heads>,
     merger: Merger,
 }
 
@@ -67,28 +83,26 @@ impl Chains {
         Self {
             header_len: config.format.header_len,
             discard: config.discard_tx,
-            filtered: config.filtered,
-            copies_heads: config.filtered || counts_segments,
+            counts_segments,
             batch: Vec::new(),
-            heads: Vec::new(),
+            heads: (config.tenant.is_some() || counts_segments).then(Heads::new),
             merger,
         }
     }
 
-    /// Whether each good frame goes to the TAP just as it lies in the guest's memory.
-    pub fn sends_frames_as_they_are(&self) -> bool {
-        self.header_len == HEADER_LEN && !self.discard && !self.copies_heads && !self.merger.is_on()
+    /// Whether `singles` can send a frame of one descriptor.
+    pub fn leaves_singles(&self) -> bool {
+        let is_changed = self.header_len != HEADER_LEN || self.merger.is_on();
+        !is_changed && !self.discard && !self.counts_segments
     }
 
-    /// Sends the chains that `ring` holds, as far as the turn, `quota` and the TAP allow.
+    /// Sends the chains that have been chosen, as far as the TAP allows.
     pub fn send(
         &mut self,
         ring: &mut Ring<'_>,
         tap: &mut QueueIo,
-        quota: Traffic,
         tally: &mut Tally<'_>,
     ) -> io::Result<()> {
-        self.choose_batch(ring, quota);
         let outcomes = self.write_batch(ring, tap)?;
         tally.wrote(outcomes);
         for Outgoing { cost, fate, .. } in &self.batch {
@@ -102,24 +116,36 @@ impl Chains {
         Ok(())
     }
 
-    fn choose_batch(&mut self, ring: &Ring<'_>, quota: Traffic) {
+    /// Takes the chains that `ring` holds, as far as the turn and `quota` allow, and checks each.
+    pub fn choose_batch(
+        &mut self,
+        ring: &Ring<'_>,
+        quota: Traffic,
+        mut filter: Option<&mut Filter>,
+    ) {
         let (mut first_slice, mut total) = (0, Traffic::default());
         self.batch.clear();
-        self.heads.clear();
+        self.heads.iter_mut().for_each(Heads::clear);
         for chain in ring.chains() {
             let len = chain.len.saturating_sub(self.header_len).min(MAX_FRAME);
-            let (mut refusal, mut cost) = (self.refusal(chain), Traffic::frame(len, 1));
-            if self.copies_heads {
-                let copy = |offset, to: &mut [u8]| ring.copy_out(first_slice, offset, to);
-                let head = Head::new(self.header_len, len, copy);
-                if self.filtered && !head.has_checksum_in_place() {
-                    refusal.get_or_insert(DropReason::Offload);
+            let (mut refusal, mut cost, mut head) =
+                (self.refusal(chain), Traffic::frame(len, 1), None);
+            if let (Some(heads), None) = (&mut self.heads, refusal) {
+                let copy = heads.push(len, |to| {
+                    let (header, start) = to.split_at_mut(HEADER_LEN);
+                    header.fill(0);
+                    ring.copy_out(first_slice, 0, &mut header[..self.header_len]);
+                    ring.copy_out(first_slice, self.header_len, start);
+                });
+                let frame = heads.frame(copy, len);
+                refusal = filter.as_mut().and_then(|filter| filter.refusal(frame));
+                if refusal.is_none() {
+                    cost.segments = frame.header.segments(frame.head, len);
                 }
-                cost.segments = if refusal.is_none() { head.segments(len) } else { 1 };
-                self.heads.push(head);
+                head = Some(copy);
             }
             let fate = refusal.map_or(Fate::Write(0), Fate::Refused);
-            self.batch.push(Outgoing { first_slice, slices: chain.slices, cost, fate });
+            self.batch.push(Outgoing { first_slice, slices: chain.slices, cost, fate, head });
             first_slice += chain.slices;
             total += cost;
             if total.reaches(quota) || Work::from(total).ends_turn() {
@@ -133,14 +159,16 @@ impl Chains {
         ring: &Ring<'_>,
         tap: &'io mut QueueIo,
     ) -> io::Result<&'io [Outcome]> {
-        let (roles, merged) = self.merger.merge(&InRing { ring, batch: &self.batch });
+        let (heads, header_len) = (self.heads.as_ref(), self.header_len);
+        let (roles, merged) =
+            self.merger.merge(&InRing { ring, batch: &self.batch, heads, header_len });
         let (merged, mut padding) = (VolatileSlice::from(merged), [0; HEADER_LEN]);
         let padding = VolatileSlice::from(&mut padding[self.header_len..]);
-        let (mut writes, mut heads) = (tap.batch(), self.heads.iter_mut());
+        let (mut writes, heads) = (tap.batch(), self.heads.as_mut().map(Heads::all));
         for (index, role) in roles.iter().enumerate() {
-            let Outgoing { first_slice, slices, fate, .. } = self.batch[index];
+            let Outgoing { first_slice, slices, fate, head, .. } = self.batch[index];
             let parts = (first_slice..first_slice + slices).map(|index| ring.slice(index));
-            let (head, write) = (heads.next(), Fate::Write(writes.len()));
+            let write = Fate::Write(writes.len());
             self.batch[index].fate = match (fate, role) {
                 (Fate::Refused(_), _) => continue,
                 (Fate::Write(_), Role::Follows(first)) => self.batch[*first].fate,
@@ -149,8 +177,11 @@ impl Chains {
                     write
                 }
                 (Fate::Write(_), Role::Alone) => {
-                    match head {
-                        Some(head) => writes.push(head.followed_by(parts, self.header_len)),
+                    match head.zip(heads) {
+                        Some((head, heads)) => {
+                            let rest = after(parts, header_len + head.frame_bytes());
+                            writes.push(std::iter::once(head.within(heads)).chain(rest));
+                        }
                         None if !padding.is_empty() => writes.push(padded(parts, padding)),
                         None if slices == 1 => writes.push_each(parts),
                         None => writes.push(parts),
@@ -172,6 +203,18 @@ impl Chains {
             _ => Some(DropReason::TooBig),
         }
     }
+}
+
+/// What a chain's `parts` have behind their first `skip` bytes.
+fn after<'m>(
+    parts: impl Iterator<Item = VolatileSlice<'m>>,
+    mut skip: usize,
+) -> impl Iterator<Item = VolatileSlice<'m>> {
+    parts.filter_map(move |part| {
+        let rest = part.offset(skip).ok().filter(|rest| !rest.is_empty());
+        skip = skip.saturating_sub(part.len());
+        rest
+    })
 }
 
 /// A frame's `parts`, with `padding` behind a header that is shorter than the TAP's.

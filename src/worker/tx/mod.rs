@@ -2,13 +2,15 @@
 //!
 //! Each round takes a batch of chains, has the kernel copy them straight from the guest's memory,
 //! and publishes them. With coalescing, a run of frames goes in one write, from the merger's copy.
+//! On a tenant's card, each frame's head is copied first, judged by the filter, and sent from that copy.
 //! While the TAP's send buffer is full or a limit is used up, the chains stay in the guest's ring.
 //!
 //! Invariant: each chain is completed once, in order, and its frame is either sent or counted as
 //! dropped.
 
 mod chains;
-mod head;
+mod filter;
+mod heads;
 mod singles;
 mod tally;
 
@@ -17,12 +19,12 @@ use std::time::Instant;
 
 use probe::probe;
 
-use self::{chains::Chains, singles::Singles, tally::Tally};
+use self::{chains::Chains, filter::Filter, singles::Singles, tally::Tally};
 use super::pair_config::PairConfig;
 use super::turn::{Turn, Work};
 use crate::logging::LogLimiter;
 use crate::offload::Merger;
-use crate::rate_limit::TokenCache;
+use crate::rate_limit::{TokenCache, Traffic};
 use crate::ring::Ring;
 use crate::stats::TxStats;
 use crate::tap_io::QueueIo;
@@ -39,6 +41,7 @@ pub struct Tx<'a> {
     ring: Ring<'a>,
     singles: Singles<'a>,
     chains: Chains,
+    filter: Option<Filter>,
     max_batch: usize,
     /// The TAP had no room, and has not been reported writable since. The wait is counted up to then.
     blocked: Option<Instant>,
@@ -63,8 +66,9 @@ impl<'a> Tx<'a> {
         Self {
             pair,
             ring,
-            singles: Singles::default(),
+            singles: Singles::new(config.tenant.is_some()),
             chains: Chains::new(config, tokens.counts_segments(), merger),
+            filter: config.tenant.clone().map(Filter::new),
             max_batch,
             blocked: None,
             tokens,
@@ -87,10 +91,9 @@ impl<'a> Tx<'a> {
             let Ok(quota) = quota else { break };
 
             let mut tally = Tally::new(&self.stats.queue, self.warnings);
-            match sender {
-                Sender::Singles => self.singles.send(&mut self.ring, tap, quota, &mut tally)?,
-                Sender::Chains => self.chains.send(&mut self.ring, tap, quota, &mut tally)?,
-            }
+            self.filter.iter_mut().for_each(|filter| filter.begin_batch(now));
+            self.send(sender, tap, quota, &mut tally)?;
+            self.filter.iter_mut().for_each(Filter::end_batch);
             if tally.blocked {
                 self.blocked = Some(Instant::now());
                 self.stats.sndbuf_waits.add(1);
@@ -104,9 +107,26 @@ impl<'a> Tx<'a> {
         Ok(total.into())
     }
 
+    fn send(
+        &mut self,
+        sender: Sender,
+        tap: &mut QueueIo,
+        quota: Traffic,
+        tally: &mut Tally<'_>,
+    ) -> io::Result<()> {
+        if let Sender::Singles = sender {
+            if self.singles.choose_batch(quota, self.filter.as_mut()) {
+                return self.singles.send(&mut self.ring, tap, tally);
+            }
+            self.ring.pop(self.max_batch);
+        }
+        self.chains.choose_batch(&self.ring, quota, self.filter.as_mut());
+        self.chains.send(&mut self.ring, tap, tally)
+    }
+
     /// Returns `None` if the guest has nothing to send.
     fn next_batch(&mut self) -> Option<Sender> {
-        if self.chains.sends_frames_as_they_are()
+        if self.chains.leaves_singles()
             && let Some(count) = self.singles.peek(&mut self.ring, self.max_batch)
         {
             return (count > 0).then_some(Sender::Singles);

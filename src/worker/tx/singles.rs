@@ -1,8 +1,11 @@
-//! Sends a batch in which each frame is one descriptor, and needs nothing but a write. That is the
+//! Sends a batch in which each frame is one descriptor, and needs nothing but a write, or the
+//! filter's consent and a write. That is the
 //! usual case for small frames, and takes under half the work of `chains`.
 
 use std::io;
 
+use super::filter::Filter;
+use super::heads::{HEAD_LEN, Heads};
 use super::tally::Tally;
 use crate::packet::{HEADER_LEN, MAX_FRAME, MIN_FRAME};
 use crate::rate_limit::Traffic;
@@ -10,10 +13,11 @@ use crate::ring::{Ring, Single};
 use crate::tap_io::QueueIo;
 use crate::worker::turn::Work;
 
-#[derive(Default)]
 pub struct Singles<'a> {
     batch: Vec<Single<'a>>,
     cost: Traffic,
+    /// On a tenant's card the frames are sent from these copies, which must hold them whole.
+    heads: Option<Heads>,
 }
 
 fn cost(single: &Single<'_>) -> Traffic {
@@ -21,26 +25,47 @@ fn cost(single: &Single<'_>) -> Traffic {
 }
 
 impl<'a> Singles<'a> {
+    pub fn new(is_filtered: bool) -> Self {
+        Self { batch: Vec::new(), cost: Traffic::default(), heads: is_filtered.then(Heads::new) }
+    }
+
     /// Looks at up to `count` available chains. Returns how many there are, if all are of this kind.
     pub fn peek(&mut self, ring: &mut Ring<'a>, count: usize) -> Option<usize> {
-        let is_frame = |single: &Single<'_>| (MIN_FRAME..=MAX_FRAME).contains(&cost(single).bytes);
+        let longest = if self.heads.is_some() { HEAD_LEN } else { MAX_FRAME };
+        let is_frame = |single: &Single<'_>| (MIN_FRAME..=longest).contains(&cost(single).bytes);
         let all = ring.peek_singles(count, &mut self.batch, is_frame);
         let bytes = self.batch.iter().map(|single| cost(single).bytes).sum();
         self.cost = Traffic { frames: self.batch.len(), segments: self.batch.len(), bytes };
         all.then_some(self.batch.len())
     }
 
-    /// Sends them, as far as the turn, `quota` and the TAP allow.
+    /// Keeps as many as the turn and `quota` allow. Returns false if `filter` refuses one of those,
+    /// which leaves the batch to `chains`.
+    pub fn choose_batch(&mut self, quota: Traffic, filter: Option<&mut Filter>) -> bool {
+        self.shorten(|cost| cost.reaches(quota) || Work::from(cost).ends_turn());
+        let Some((heads, filter)) = self.heads.as_mut().zip(filter) else { return true };
+        heads.clear();
+        self.batch.iter().all(|single| {
+            let len = cost(single).bytes;
+            let head = heads.push(len, |to| single.bytes.copy_to_volatile_slice(to.into()));
+            filter.refusal(heads.frame(head, len)).is_none()
+        })
+    }
+
+    /// Sends those, as far as the TAP allows.
     pub fn send(
         &mut self,
         ring: &mut Ring<'a>,
         tap: &mut QueueIo,
-        quota: Traffic,
         tally: &mut Tally<'_>,
     ) -> io::Result<()> {
-        self.shorten(|cost| cost.reaches(quota) || Work::from(cost).ends_turn());
         let mut writes = tap.batch();
-        writes.push_each(self.batch.iter().map(|single| single.bytes));
+        match &mut self.heads {
+            Some(heads) => {
+                writes.push_each(heads.each(self.batch.iter().map(|single| single.bytes.len())))
+            }
+            None => writes.push_each(self.batch.iter().map(|single| single.bytes)),
+        }
         let outcomes = writes.write()?;
         ring.complete_singles(self.batch[..outcomes.len()].iter().map(|single| (single.head, 0)));
         if tally.wrote(outcomes) == self.batch.len() {

@@ -20,6 +20,9 @@ pub enum Tool {
     /// The backend as it was in the first release that could hand over.
     #[strum(to_string = "release-d1ea2f0")]
     FirstRelease,
+    /// The last release, whose filter was in nftables, with its source and its package.
+    #[strum(to_string = "release-fc798cc")]
+    LastRelease,
     #[strum(to_string = "linux-6.1")]
     OldKernel,
     Promtool,
@@ -44,6 +47,9 @@ pub fn fetched(path: &str) -> std::path::PathBuf {
 pub const PROMTOOL: &str = "prometheus/usr/bin/promtool";
 pub const PACKAGE: &str = "package.deb";
 pub const FIRST_RELEASE: &str = "release-d1ea2f0/bin/vhost-user-tap";
+pub const LAST_RELEASE: &str = "release-fc798cc/bin/vhost-user-tap";
+pub const LAST_RULES: &str = "release-fc798cc/source/packaging/tenant.nft";
+pub const LAST_PACKAGE: &str = "release-fc798cc/package.deb";
 
 impl Need for Tool {
     fn is_met(&self) -> bool {
@@ -57,6 +63,7 @@ impl Need for Tool {
             Self::Uml => fetched("linux-uml/modules.cpio").exists(),
             Self::Alioth => fetched("alioth/bin/alioth").exists(),
             Self::FirstRelease => fetched(FIRST_RELEASE).exists(),
+            Self::LastRelease => fetched(LAST_PACKAGE).exists(),
             Self::OldKernel => fetched("linux-6.1/modules.cpio").exists(),
             Self::Promtool => fetched(PROMTOOL).exists(),
             Self::Dpdk => installed("dpdk-testpmd"),

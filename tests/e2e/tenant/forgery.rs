@@ -1,218 +1,128 @@
-//! Each kind of frame that a tenant may and may not send, from a software guest.
+//! What a software guest can and cannot get past its filter.
 
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
-use rig::KernelFeature::{Nftables, Uso};
+use rig::KernelFeature::{Backpressure, Uso};
+use rig::features::*;
 use rig::frame::GUEST_MAC;
+use rig::lab::scaled;
 use rig::packet::Packet;
 use rig::protocol::Request;
-use rig::{Backend, Guest, Host, Wire, bridge};
+use rig::{Backend, Behaviour, Driver, Guest, Host, Neighbours, TAP, Wire};
 
-use super::{ADDRESSES, prepare, refused};
-use crate::support::tools::Tool::Nft;
+use super::frames::*;
+use super::{ADDRESSES, Network, card, refused, tenant};
+use crate::cli::check::check;
+use crate::daemon::attach::macvtap;
+use crate::support::common::run;
 
-once!(
-    own_frames_pass_and_each_forged_one_is_counted[Nftables, Nft],
-    a_checksum_cannot_rewrite_what_the_filter_has_read[Nftables, Nft],
-    merged_frames_are_filtered[Nftables, Nft, Uso],
-    new_addresses_hold_at_once_and_the_counters_go_on[Nftables, Nft],
+on_both_engines!(
+    own_frames_pass_and_each_forged_one_is_counted,
+    a_guest_that_rewrites_its_frames_forges_none,
 );
 
-const OTHER_MAC: [u8; 6] = [0x52, 0x54, 0, 0, 0, 3];
-const LINK_LOCAL: &str = "fe80::5054:ff:fe00:2";
-const ICMP: u8 = 1;
-const UDP: u8 = 17;
-const ICMPV6: u8 = 58;
-const FRAGMENT: u8 = 44;
-const OPTIONS: u8 = 60;
+once!(
+    a_checksum_cannot_rewrite_what_the_filter_has_read,
+    merged_frames_are_filtered[Uso],
+    a_macvtap_is_filtered,
+    nothing_on_the_host_lifts_the_filter,
+    with_any_address_only_the_macs_are_enforced,
+    check_names_the_address_of_a_guest_that_is_cut_off,
+    a_tenant_holds_no_sender[Backpressure],
+);
 
-fn ethernet(kind: u16, payload: &[u8]) -> Vec<u8> {
-    [&[0xff; 6], &GUEST_MAC[..], &kind.to_be_bytes(), payload].concat()
-}
-
-fn with(mut frame: Vec<u8>, at: usize, bytes: &[u8]) -> Vec<u8> {
-    frame[at..][..bytes.len()].copy_from_slice(bytes);
-    frame
-}
-
-fn tagged(mut frame: Vec<u8>, tags: &[u8]) -> Vec<u8> {
-    frame.splice(12..12, tags.iter().copied());
-    frame
-}
-
-fn ip(source: &str, protocol: u8, payload: &[u8]) -> Vec<u8> {
-    let len = |more| u16::try_from(payload.len() + more).unwrap().to_be_bytes();
-    match source.parse().unwrap() {
-        IpAddr::V4(source) => {
-            let start = [[0x45, 0], len(20), [0; 2], [0; 2], [64, protocol], [0; 2]].concat();
-            ethernet(0x0800, &[&start[..], &source.octets(), &[0xff; 4], payload].concat())
-        }
-        IpAddr::V6(source) => {
-            let start = [[0x60, 0], [0; 2], len(0), [protocol, 255]].concat();
-            ethernet(0x86dd, &[&start[..], &source.octets(), &octets("ff02::1"), payload].concat())
-        }
-    }
-}
-
-/// With a hop limit that neighbour discovery would not accept.
-fn far(frame: Vec<u8>) -> Vec<u8> {
-    with(frame, 21, &[64])
-}
-
-fn octets(address: &str) -> [u8; 16] {
-    address.parse::<Ipv6Addr>().unwrap().octets()
-}
-
-/// As DHCP would have it, `client` is 28 bytes into the payload.
-fn udp(from: u16, to: u16, client: [u8; 6]) -> Vec<u8> {
-    [&[from, to, 42, 0].map(u16::to_be_bytes).concat()[..], &[0; 28], &client].concat()
-}
-
-fn arp(operation: u8, mac: [u8; 6], address: &str) -> Vec<u8> {
-    let address = address.parse::<Ipv4Addr>().unwrap().octets();
-    ethernet(0x0806, &[&[0, 1, 8, 0, 6, 4, 0, operation][..], &mac, &address, &[0; 10]].concat())
-}
-
-/// A message of neighbour discovery, with the link-layer addresses of its target.
-fn discovery(kind: u8, target: &str, macs: &[[u8; 6]]) -> Vec<u8> {
-    let options = macs.iter().flat_map(|mac| [&[2, 1], &mac[..]].concat());
-    [kind, 0, 0, 0, 0, 0, 0, 0].into_iter().chain(octets(target)).chain(options).collect()
-}
-
-fn allowed() -> Vec<Vec<u8>> {
-    let data = &udp(1000, 1000, GUEST_MAC);
-    let first_fragment = [&[UDP, 0, 0, 1, 0, 0, 0, 1], &data[..]].concat();
-    vec![
-        ip("192.0.2.2", UDP, data),
-        ip("198.51.100.15", UDP, data),
-        with(ip("192.0.2.2", UDP, data), 20, &[0x20, 0]),
-        with(ip("192.0.2.2", UDP, &udp(67, 68, GUEST_MAC)), 20, &[0, 100]),
-        ip("0.0.0.0", UDP, &udp(68, 67, GUEST_MAC)),
-        arp(2, GUEST_MAC, "192.0.2.2"),
-        with(arp(1, GUEST_MAC, "0.0.0.0"), 38, &[192, 0, 2, 2]),
-        with(ip(LINK_LOCAL, ICMPV6, &discovery(135, "2001:db8::1", &[GUEST_MAC])), 78, &[1]),
-        ip("2001:db8::2", UDP, data),
-        ip("2001:db8:0:1::77", UDP, data),
-        far(ip("2001:db8::2", FRAGMENT, &first_fragment)),
-        far(ip("2001:db8::2", FRAGMENT, &with(first_fragment, 2, &[1, 0]))),
-        ip(LINK_LOCAL, UDP, &udp(546, 547, GUEST_MAC)),
-        ip(LINK_LOCAL, ICMPV6, &discovery(135, "2001:db8::1", &[])),
-        ip(LINK_LOCAL, ICMPV6, &discovery(136, "2001:db8:0:1::5", &[GUEST_MAC])),
-        ip(LINK_LOCAL, ICMPV6, &discovery(136, LINK_LOCAL, &[])),
-        ip("::", ICMPV6, &discovery(135, "2001:db8::2", &[])),
-        ip("::", ICMPV6, &discovery(133, "::", &[])),
-    ]
-}
-
-fn forged() -> Vec<(&'static str, Vec<u8>)> {
-    let (data, offer) = (&udp(1000, 1000, GUEST_MAC), &udp(67, 68, OTHER_MAC));
-    let (other, advertisement) = (ip("192.0.2.3", UDP, data), &discovery(134, "::", &[]));
-    let behind_options = |next, rest: &[u8]| [&[next, 0, 1, 4, 0, 0, 0, 0], rest].concat();
-    let hidden_ports = [&[OPTIONS, 0, 0, 1, 0, 0, 0, 1], &behind_options(UDP, &[])[..]].concat();
-    vec![
-        ("forged_mac", with(ip("192.0.2.2", UDP, data), 6, &OTHER_MAC)),
-        ("forged_ipv4", other.clone()),
-        ("forged_ipv4", ip("198.51.100.16", UDP, data)),
-        ("forged_ipv4", ip("0.0.0.0", UDP, data)),
-        ("forged_ipv4", ip("0.0.0.0", UDP, &udp(68, 67, OTHER_MAC))),
-        ("forged_ipv4", ip("192.0.2.2", UDP, &udp(68, 67, OTHER_MAC))),
-        ("forged_arp", with(arp(1, GUEST_MAC, "0.0.0.0"), 38, &[192, 0, 2, 3])),
-        (
-            "forged_neighbour",
-            with(ip(LINK_LOCAL, ICMPV6, &discovery(135, "2001:db8::1", &[OTHER_MAC])), 78, &[1]),
-        ),
-        // Segmentation would mend these lengths.
-        ("other_protocol", with(ip("192.0.2.2", UDP, offer), 16, &[0xff; 2])),
-        ("other_protocol", with(ip(LINK_LOCAL, UDP, &udp(547, 546, OTHER_MAC)), 18, &[0xff; 2])),
-        ("forged_arp", arp(2, GUEST_MAC, "192.0.2.1")),
-        ("forged_arp", arp(2, OTHER_MAC, "192.0.2.2")),
-        ("forged_arp", with(arp(2, GUEST_MAC, "192.0.2.2"), 18, &[8])),
-        ("forged_ipv6", ip("2001:db8::3", UDP, data)),
-        ("forged_ipv6", ip("fe80::1", UDP, data)),
-        ("forged_ipv6", ip("::", ICMPV6, &discovery(135, "2001:db8::3", &[]))),
-        ("forged_neighbour", ip(LINK_LOCAL, ICMPV6, &discovery(136, "2001:db8::1", &[GUEST_MAC]))),
-        ("forged_neighbour", ip(LINK_LOCAL, ICMPV6, &discovery(136, LINK_LOCAL, &[OTHER_MAC]))),
-        (
-            "forged_neighbour",
-            ip(LINK_LOCAL, ICMPV6, &discovery(136, LINK_LOCAL, &[GUEST_MAC, OTHER_MAC])),
-        ),
-        ("router", ip(LINK_LOCAL, ICMPV6, advertisement)),
-        ("router", ip(LINK_LOCAL, ICMPV6, &discovery(137, "2001:db8::1", &[]))),
-        ("router", ip("192.0.2.2", ICMP, &[5; 36])),
-        ("dhcp_server", ip("192.0.2.2", UDP, offer)),
-        ("dhcp_server", ip(LINK_LOCAL, UDP, &udp(547, 546, OTHER_MAC))),
-        (
-            "dhcp_server",
-            far(ip(LINK_LOCAL, OPTIONS, &behind_options(UDP, &udp(547, 546, OTHER_MAC)))),
-        ),
-        ("other_protocol", ip(LINK_LOCAL, OPTIONS, &behind_options(ICMPV6, advertisement))),
-        ("other_protocol", far(ip(LINK_LOCAL, FRAGMENT, &hidden_ports))),
-        ("other_protocol", with(ip("192.0.2.2", UDP, &[]), 20, &[0x20, 0])),
-        ("other_protocol", tagged(other.clone(), &[0x81, 0, 0, 7])),
-        ("other_protocol", tagged(other, &[0x88, 0xa8, 0, 0, 0x81, 0, 0, 0])),
-        ("other_protocol", tagged(ip("192.0.2.2", UDP, offer), &[0x81, 0, 0, 0])),
-        ("other_protocol", tagged(ip(LINK_LOCAL, ICMPV6, advertisement), &[0x81, 0, 0, 0])),
-        ("other_protocol", ethernet(38, &[0x42; 46])),
-    ]
-}
-
-/// A tenant, and the far end of another port of its bridge.
-struct Network {
-    guest: Guest,
-    backend: Backend,
-    far_end: Wire,
-}
-
-impl Network {
-    fn new(host: &Host, options: &str) -> Self {
-        host.sh("ip link add port up type veth peer far; ip link set far up");
-        bridge(host, &["port"]);
-        prepare(ADDRESSES);
-        // A veth keeps the order only of what one CPU sends.
-        let backend = Backend::start(host, &format!("--cpus 0 {options}"));
-        let guest = Guest::connect(&backend);
-        backend.wait_until("it forwards", |stats| {
-            stats.0["tap"]["link"]["port_state"] == "forwarding"
-        });
-        Self { guest, backend, far_end: Wire::duplex("far") }
-    }
-
-    fn passes(&mut self, frame: &[u8]) -> bool {
-        let last = ethernet(0x8035, &[7; 46]);
-        self.guest.tx[0].send(frame);
-        self.guest.tx[0].send(&last);
-        std::iter::repeat_with(|| self.far_end.receive()).take_while(|seen| *seen != last).count()
-            > 0
+/// Runs `test` on each way that a frame can take to the TAP.
+fn on_each_path(host: &Host, test: impl Fn(&mut Network)) {
+    let driver = Driver { tx_len: 4000, ..Driver::default() };
+    for (options, driver) in [
+        ("", driver.clone()),
+        ("--coalesce on", driver.clone()),
+        ("--rate-from-guest 10mseg", Driver { tx_cuts: vec![5, 12, 20, 41], ..driver.clone() }),
+        ("", Driver { features: MODERN & !(VERSION_1 | MRG_RXBUF), ..driver }),
+    ] {
+        test(&mut Network::new(host, ADDRESSES, options, driver));
+        host.sh("for device in tap0 br0 port; do ip link delete $device; done");
     }
 }
 
 fn own_frames_pass_and_each_forged_one_is_counted(host: &Host) {
-    let mut network = Network::new(host, "");
-    for frame in allowed() {
-        assert!(network.passes(&frame), "{:?}: {frame:02x?}", refused(host));
-    }
-    let mac = u64::from_le_bytes([&GUEST_MAC[..], &[0; 2]].concat().try_into().unwrap());
-    network.guest.front_end.set(Request::SendRarp, &[mac], &[]);
-    assert_eq!(network.far_end.receive()[12..14], [0x80, 0x35]);
-    for (counter, frame) in forged() {
-        assert!(!network.passes(&frame), "{frame:02x?}");
-        assert_eq!(refused(host), [(counter.into(), 1)], "{frame:02x?}");
-        host.sh("nft reset counters");
-    }
+    on_each_path(host, |network| {
+        for frame in allowed() {
+            assert!(
+                network.passes(&frame),
+                "{:?}: {frame:02x?}",
+                refused(&network.backend.stats())
+            );
+        }
+        for mac in [OTHER_MAC, GUEST_MAC] {
+            let mac = u64::from_le_bytes([&mac[..], &[0; 2]].concat().try_into().unwrap());
+            network.guest.front_end.set(Request::SendRarp, &[mac], &[]);
+        }
+        assert_eq!(network.far_end.receive()[6..14], [&GUEST_MAC[..], &[0x80, 0x35]].concat());
+        for (reason, frame) in forged() {
+            let count =
+                |network: &Network| network.backend.stats().sum(&format!("tx/drops/{reason}"));
+            let before = count(network);
+            assert!(!network.passes(&frame), "{frame:02x?}");
+            assert_eq!(count(network), before + 1, "{reason}: {frame:02x?}");
+        }
+    });
+}
+
+/// Another thread keeps changing the source address in each buffer. A run of the frames can be merged.
+fn a_guest_that_rewrites_its_frames_forges_none(host: &Host) {
+    const LAST_OF_SOURCE: usize = 29;
+    on_each_path(host, |Network { guest, backend, far_end }| {
+        host.sh("for device in tap0 port far; do ip link set $device mtu 4000; done");
+        let (done, memory, tx) = (AtomicBool::new(false), guest.memory.clone(), &mut guest.tx[0]);
+        let frames = [100, 3000].map(|len| {
+            Packet { from_guest: true, payload: vec![0; len], ..Packet::default() }.build()
+        });
+        let mut places = Vec::new();
+        for _ in 0..256 {
+            places.push(tx.next_frame_address() + LAST_OF_SOURCE as u64);
+            tx.send(&frames[0].1);
+            tx.drain();
+            far_end.receive();
+        }
+        std::thread::scope(|scope| {
+            scope.spawn(|| {
+                for byte in [2, 3].into_iter().cycle().take_while(|_| !done.load(Relaxed)) {
+                    places.iter().for_each(|place| memory.write(*place, &[byte]));
+                }
+            });
+            for round in 0..scaled(300) {
+                let (header, frame) = &frames[usize::from(round % 8 == 0)];
+                (0..64).for_each(|_| tx.push(*header, frame));
+                tx.drain();
+            }
+            done.store(true, Relaxed);
+        });
+        let (mut frame, mut passed) = ([0; 4000], 0);
+        while far_end.try_receive(&mut frame).is_some() {
+            assert_eq!(frame[LAST_OF_SOURCE], 2);
+            passed += 1;
+        }
+        assert!(passed > 0 && backend.stats().sum("tx/drops/forged_ipv4") > 0);
+    });
 }
 
 fn a_checksum_cannot_rewrite_what_the_filter_has_read(host: &Host) {
-    let mut network = Network::new(host, "");
+    let mut network = Network::new(host, ADDRESSES, "", Driver::default());
     let datagram = ip("192.0.2.2", UDP, &[&udp(9, 9, GUEST_MAC)[..], &[0; 50]].concat());
     let (ping, tunnel) = (ip(LINK_LOCAL, ICMPV6, &[128; 60]), ip("192.0.2.2", 47, &[0; 60]));
+    let (request, arp) = (release("192.0.2.2"), arp(2, GUEST_MAC, "192.0.2.2"));
     for (frame, start, offset, passes) in [
         (&datagram, 34, 6, true),
         (&datagram, 84, 6, true),
         (&tunnel, 58, 16, true),
+        (&request, 34, 6, true),
         (&datagram, 34, 0, false),
         (&datagram, 64, 6, false),
         (&ping, 54, 0, false),
         (&tunnel, 20, 6, false),
+        (&request, 200, 84, false),
+        (&arp, 20, 10, false),
     ] {
         let before = network.backend.stats().sum("tx/drops/offload");
         network.guest.tx[0].push([1, 0, 0, 0, 0, 0, start, 0, offset, 0], frame);
@@ -224,31 +134,90 @@ fn a_checksum_cannot_rewrite_what_the_filter_has_read(host: &Host) {
 }
 
 fn merged_frames_are_filtered(host: &Host) {
-    let mut network = Network::new(host, "--coalesce on");
+    let mut network = Network::new(host, "192.0.2.9", "--coalesce on", Driver::default());
     let run = Packet { from_guest: true, payload: vec![0; 100], ..Packet::default() };
-    prepare("192.0.2.9");
     for packet in [&run, &Packet { vlans: 1, ..run.clone() }] {
         let (header, frame) = packet.build();
         (0..20).for_each(|_| network.guest.tx[0].push(header, &frame));
         network.guest.tx[0].drain();
     }
-    assert_eq!(refused(host), [("forged_ipv4".into(), 1), ("other_protocol".into(), 1)]);
-    assert!(!network.passes(&run.build().1));
+    let stats = network.backend.stats();
+    assert_eq!(refused(&stats), [("forged_ipv4".into(), 20), ("other_protocol".into(), 20)]);
+    assert_eq!(stats.sum("tx/trips"), 0);
 }
 
-fn new_addresses_hold_at_once_and_the_counters_go_on(host: &Host) {
-    let mut network = Network::new(host, "");
-    let [old, new] =
-        ["192.0.2.2", "192.0.2.9"].map(|source| ip(source, UDP, &udp(9, 9, GUEST_MAC)));
-    for (addresses, passing, count) in [
-        (ADDRESSES, [true, false], 1),
-        ("192.0.2.9", [false, true], 2),
-        ("2001:db8::2", [false; 2], 4),
+fn a_macvtap_is_filtered(host: &Host) {
+    let option = card(host, "MAC=52:54:00:00:00:02\nADDRESSES=192.0.2.2");
+    let backend = Backend::start_on_queues(host, [&macvtap(host)], &option);
+    let mut network =
+        Network { guest: Guest::connect(&backend), backend, far_end: Wire::duplex("peer") };
+    let sources = ["192.0.2.2", "192.0.2.3"];
+    assert_eq!(sources.map(|source| network.passes(&datagram(source, 100))), [true, false]);
+}
+
+/// The frames never reach the TAP, so no shaper there can let them pass either.
+fn nothing_on_the_host_lifts_the_filter(host: &Host) {
+    let mut network = Network::new(host, ADDRESSES, "", Driver::default());
+    host.sh("ip link set tap0 alias mine; tc qdisc add dev tap0 ingress");
+    network.backend.upgrade(host, &format!("--cpus 0 {}", tenant(host, ADDRESSES)));
+    host.sh("ip link set tap0 down; ip link set tap0 name other; ip link set other up");
+    network.await_forwarding();
+    let before = host.link("other", "statistics/rx_packets");
+    (0..10).for_each(|_| network.guest.tx[0].send(&datagram("192.0.2.3", 100)));
+    network.guest.tx[0].push([1, 0, 0, 0, 0, 0, 54, 0, 0, 0], &ip(LINK_LOCAL, ICMPV6, &[128; 60]));
+    network.guest.tx[0].drain();
+    assert_eq!(host.link("other", "statistics/rx_packets"), before);
+    assert!(network.passes(&datagram("192.0.2.2", 100)));
+}
+
+fn with_any_address_only_the_macs_are_enforced(host: &Host) {
+    super::lan(host);
+    let option = card(host, "BRIDGE=br0\nMAC=52:54:00:00:00:02, 00:00:5e:00:01:07\nADDRESSES=any");
+    let mut network =
+        Network::around(Backend::start(host, &format!("--cpus 0 {option}")), Driver::default());
+    let frame = tagged(datagram("203.0.113.1", 100), &[0x81, 0, 0, 7]);
+    let sources = [GUEST_MAC, [0, 0, 0x5e, 0, 1, 7], OTHER_MAC];
+    assert_eq!(
+        sources.map(|mac| network.passes(&with(frame.clone(), 6, &mac))),
+        [true, true, false]
+    );
+}
+
+fn check_names_the_address_of_a_guest_that_is_cut_off(host: &Host) {
+    let mut network =
+        Network::new(host, ADDRESSES, "--rate-from-guest 1gbit,20kseg", Driver::default());
+    let fix =
+        || check(Backend::command(), TAP).1.into_iter().find(|(id, _)| id == "address_refused");
+    assert_eq!(fix(), None);
+    assert!(!network.passes(&arp(1, GUEST_MAC, "192.0.2.9")));
+    assert!(fix().unwrap().1.contains("add 192.0.2.9 to the card's file"));
+    let (code, output) = run(&mut Backend::command(), "check --strict --tap tap0");
+    assert!(code == 1 && output.contains("cut off as 192.0.2.9"), "{output}");
+
+    let stats = |format| {
+        run(
+            &mut Backend::command(),
+            &format!("stats {format} --socket-path {}", network.backend.socket.display()),
+        )
+        .1
+    };
+    assert!(stats("").contains("refused    192.0.2.9") && stats("").contains("forged_arp"));
+    for sample in [
+        r#"direction="tx",reason="forged_arp"} 1"#,
+        r#"vhost_user_tap_filtered{tap="tap0"} 1"#,
+        r#"rate_limit_per_second{tap="tap0",direction="tx",unit="bit",limit="0"} 1000000000"#,
+        r#"rate_limit_burst_seconds{tap="tap0",direction="tx",unit="seg",limit="1"} 0.01"#,
     ] {
-        prepare(addresses);
-        assert_eq!([&old, &new].map(|frame| network.passes(frame)), passing);
-        assert_eq!(refused(host), [("forged_ipv4".into(), count)]);
+        assert!(stats("--prometheus").contains(sample), "{sample}");
     }
-    prepare("any");
-    assert!(network.passes(&old) && host.sh("nft list ruleset").is_empty());
+    network.backend.upgrade(host, &tenant(host, "192.0.2.9"));
+    assert_eq!(fix(), None);
+}
+
+/// It takes 500 of the 1,000 datagrams a second, and so is never late.
+fn a_tenant_holds_no_sender(host: &Host) {
+    let option = card(host, "MAC=52:54:00:00:00:02\nADDRESSES=10.0.0.0/16");
+    let mut neighbours = Neighbours::start(host, &format!("--qdisc pfifo {option}"));
+    let pace = Behaviour::Crawls(std::time::Duration::from_millis(2));
+    assert_eq!(neighbours.run(pace, 2000), 2000);
 }

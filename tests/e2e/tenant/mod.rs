@@ -1,108 +1,82 @@
-//! A tenant's card: `prepare`, and the kernel's filter that it loads.
+//! A card's file, and a tenant's filter.
 
+mod card_file;
 mod forgery;
+pub mod frames;
+mod last_release;
+mod leases;
 mod real_guest;
 
-use std::process::Command;
+use rig::{Backend, Driver, Guest, Host, Stats, Wire, bridge};
 
-use rig::KernelFeature::{Backpressure, Nftables};
-use rig::{Backend, Host, TAP};
-use serde_json::Value;
+use self::frames::ethernet;
 
-use crate::cli::check::check;
-use crate::cli::start_up::refuses;
-use crate::support::common::{as_nobody, run};
-use crate::support::tools::Tool::Nft;
-
-once!(
-    a_card_whose_rules_cannot_be_loaded_is_on_no_bridge[Nft],
-    a_file_without_a_tenant_changes_nothing,
-    a_card_that_has_lost_its_filter_is_found_and_stopped[Nftables, Nft],
-    no_other_user_can_add_a_queue,
-    the_first_start_alone_sets_the_ring_and_qdisc_of_a_prepared_tap[Nftables, Nft, Backpressure],
-);
-
-const RULES: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/packaging/tenant.nft");
 const ADDRESSES: &str = "192.0.2.2 198.51.100.8/29 2001:db8::2 2001:db8:0:1::/64";
 
-fn command(addresses: &str) -> Command {
-    let mut command = Backend::command();
-    command.envs([("BRIDGE", "br0"), ("MAC", "52:54:00:00:00:02"), ("ADDRESSES", addresses)]);
-    command
+/// Writes the card's file, and returns the option that names it.
+pub fn card(host: &Host, text: &str) -> String {
+    let path = host.path("card.conf");
+    std::fs::write(&path, text).unwrap();
+    format!("--card {}", path.display())
 }
 
-fn prepare(addresses: &str) {
-    let status = command(addresses).args(["prepare", "--tap", TAP, "--rules", RULES]).status();
-    assert!(status.unwrap().success());
+/// The same for the software guest, as a tenant on `br0`.
+fn tenant(host: &Host, addresses: &str) -> String {
+    card(host, &format!("BRIDGE=br0\nMAC=52:54:00:00:00:02\nADDRESSES={addresses}\n"))
 }
 
-/// The frames that the filter has refused, for each reason that has any.
-fn refused(host: &Host) -> Vec<(String, u64)> {
-    let json = host.sh("nft --json list counters table netdev vhost-user-tap-tap0");
-    let json: Value = serde_json::from_str(&json).unwrap();
-    let count = |item: &Value| {
-        Some((item["counter"]["name"].as_str()?.into(), item["counter"]["packets"].as_u64()?))
-    };
-    json["nftables"].as_array().unwrap().iter().filter_map(count).filter(|(_, n)| *n > 0).collect()
+/// The frames from the guest that have been dropped, for each reason that has any.
+fn refused(stats: &Stats) -> Vec<(String, u64)> {
+    let reasons = stats.0["pairs"][0]["tx"]["drops"].as_object().unwrap().keys();
+    let counts = reasons.map(|reason| (reason.clone(), stats.sum(&format!("tx/drops/{reason}"))));
+    counts.filter(|(_, count)| *count > 0).collect()
 }
 
-fn a_card_whose_rules_cannot_be_loaded_is_on_no_bridge(host: &Host) {
-    host.sh("ip link add br0 up type bridge; echo nonsense > bad.nft");
-    refuses(
-        host,
-        &mut command(ADDRESSES),
-        "prepare --tap tap0 --rules bad.nft",
-        1,
-        &["bad.nft", "Error"],
-    );
-    let args = format!("prepare --tap tap0 --rules {RULES}");
-    refuses(host, command(ADDRESSES).env("PATH", "/nowhere"), &args, 1, &["install nftables"]);
-    refuses(host, &mut command("192.0.2.2/24"), &args, 1, &["ambiguous"]);
-    assert_eq!(host.sh("ls /sys/class/net/br0/brif"), "");
+/// A tenant, and the far end of another port of its bridge.
+struct Network {
+    guest: Guest,
+    backend: Backend,
+    far_end: Wire,
 }
 
-fn a_card_that_has_lost_its_filter_is_found_and_stopped(host: &Host) {
-    host.sh("ip link add br0 up type bridge");
-    prepare(ADDRESSES);
-    let _backend = Backend::start(host, "");
-    for (flushed, script) in [(false, "true"), (true, "nft flush ruleset")] {
-        host.sh(script);
-        assert_eq!(
-            check(Backend::command(), TAP).1.iter().any(|(id, _)| id == "no_filter"),
-            flushed
-        );
-        // Its file has gone.
-        assert_eq!(run(&mut Backend::command(), "prepare --tap tap0").0, 1);
-        assert_eq!(host.sh("ip link show up").contains(TAP), !flushed);
+/// Makes `br0`, with a port whose far end is `far`.
+fn lan(host: &Host) {
+    host.sh("ip link add port up type veth peer far; ip link set far up");
+    bridge(host, &["port"]);
+}
+
+impl Network {
+    fn new(host: &Host, addresses: &str, options: &str, driver: Driver) -> Self {
+        lan(host);
+        // A veth keeps the order only of what one CPU sends.
+        let options = format!("--cpus 0 {options} {}", tenant(host, addresses));
+        Self::around(Backend::start(host, &options), driver)
     }
-}
 
-fn no_other_user_can_add_a_queue(host: &Host) {
-    host.sh("ip link add br0 up type bridge; ip tuntap add open mode tap multi_queue");
-    refuses(host, &mut command(ADDRESSES), "prepare --tap open", 1, &["that the unit has made"]);
-    prepare("any");
-    refuses(host, &mut as_nobody(host), "--tap tap0 --socket-path s", 1, &["no permission"]);
-    let _backend = Backend::start_on(host, "tap1", "--queue-pairs 2");
-    assert_eq!(host.link("tap1", "owner"), 0);
-}
+    fn around(backend: Backend, driver: Driver) -> Self {
+        let network =
+            Self { guest: Guest::with(&backend, driver), backend, far_end: Wire::duplex("far") };
+        network.await_forwarding();
+        network
+    }
 
-fn a_file_without_a_tenant_changes_nothing(host: &Host) {
-    let status = Backend::command().args(["prepare", "--tap", TAP]).env_clear().status();
-    assert!(status.unwrap().success() && !host.sh("ip link").contains(TAP));
-}
+    fn await_forwarding(&self) {
+        self.backend.wait_until("it forwards", |stats| {
+            stats.0["tap"]["link"]["port_state"] == "forwarding"
+        });
+    }
 
-fn the_first_start_alone_sets_the_ring_and_qdisc_of_a_prepared_tap(host: &Host) {
-    host.sh("ip link add br0 up type bridge");
-    prepare(ADDRESSES);
-    let backend = Backend::start(host, "--queue-pairs 3");
-    assert!(
-        host.link(TAP, "tx_queue_len") == 64 && !backend.log().contains("fix:"),
-        "{}",
-        backend.log()
-    );
-    assert!(host.sh("cat /sys/class/net/br0/brif/tap0/../address").starts_with("fe:"));
-    drop(backend);
-    host.sh("tc qdisc replace dev tap0 root handle 7: htb");
-    let _backend = Backend::start(host, "--queue-pairs 3");
-    assert_eq!(host.qdisc(TAP).kind, "htb");
+    fn passes(&mut self, frame: &[u8]) -> bool {
+        self.passes_on(0, frame)
+    }
+
+    fn passes_on(&mut self, pair: usize, frame: &[u8]) -> bool {
+        let last = ethernet(0x8035, &[7; 46]);
+        self.guest.tx[pair].send(frame);
+        self.guest.tx[pair].send(&last);
+        // The counters are up to date once the buffers are back.
+        self.guest.tx[pair].drain();
+        std::iter::repeat_with(|| self.far_end.receive()).take_while(|seen| *seen != last).count()
+            > 0
+    }
 }

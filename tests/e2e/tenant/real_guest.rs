@@ -3,13 +3,13 @@
 use std::process::Command;
 
 use qemu_guest::{Config, GUEST, Nic, Qemu, Vm, traffic};
-use rig::KernelFeature::{Ipv6, Nftables};
+use rig::KernelFeature::Ipv6;
 use rig::{Backend, Host, Process, bridge, wait_until};
 
-use super::{prepare, refused};
-use crate::support::tools::Tool::{Dnsmasq, Nft, RealGuest};
+use super::{refused, tenant};
+use crate::support::tools::Tool::{Dnsmasq, RealGuest};
 
-once!(dhcp_slaac_and_announcements_work_and_forgeries_do_not[Nftables, Ipv6, Nft, Dnsmasq, RealGuest]);
+once!(dhcp_slaac_and_announcements_work_and_forgeries_do_not[Ipv6, Dnsmasq, RealGuest]);
 
 const SLAAC: &str = "2001:db8::5054:ff:fe00:2";
 
@@ -18,8 +18,8 @@ fn dhcp_slaac_and_announcements_work_and_forgeries_do_not(host: &Host) {
     host.sh("echo 0 > /proc/sys/net/ipv6/conf/br0/disable_ipv6; echo 0 > /proc/sys/net/ipv6/conf/br0/accept_dad
          ip address add 192.0.2.1/24 dev br0; ip address add 2001:db8::1/64 dev br0 nodad
          ip address add 2001:db8::7/64 dev br0 nodad");
-    prepare(&format!("{GUEST} {SLAAC} 2001:db8::7"));
-    let backend = Backend::start(host, "--coalesce on");
+    let options = format!("--coalesce on {}", tenant(host, &format!("dhcp {SLAAC} 2001:db8::7")));
+    let mut backend = Backend::start(host, &options);
     let mut vm =
         Vm::boot(host, &Config::without_offloads(Qemu::System), &[Nic::Connect(&backend.socket)]);
     let mut dnsmasq = Command::new("dnsmasq");
@@ -52,10 +52,19 @@ fn dhcp_slaac_and_announcements_work_and_forgeries_do_not(host: &Host) {
     host.sh("bridge fdb del 52:54:00:00:00:02 dev tap0 master");
     vm.monitor("announce_self");
     wait_until("the bridge knows it again", || host.sh("bridge fdb").contains("52:54:00:00:00:02"));
-    assert_eq!(refused(host), []);
+    assert_eq!(refused(&backend.stats()), []);
+
+    backend.upgrade(host, &options);
+    vm.sh("ping -c 1 -W 60 192.0.2.1");
+    backend.kill();
+    backend = Backend::start(host, &options);
+    host.sh(&format!("ping -c 1 -w 60 {GUEST}"));
 
     vm.sh("ip address add 192.0.2.3/24 dev eth0; ! ping -c 1 -W 1 -I 192.0.2.3 192.0.2.1");
     vm.sh("ip link set eth0 address 52:54:00:00:00:03 || true; ! arping -c 1 -w 1 -I eth0 -s 192.0.2.3 192.0.2.1");
-    let reasons = Vec::from_iter(refused(host).into_iter().map(|(reason, _)| reason));
-    assert!(reasons.contains(&"forged_ipv4".into()) && reasons.len() > 1, "{reasons:?}");
+    let reasons = Vec::from_iter(refused(&backend.stats()).into_iter().map(|(reason, _)| reason));
+    assert!(
+        reasons.iter().filter(|reason| reason.starts_with("forged_")).count() > 1,
+        "{reasons:?}"
+    );
 }

@@ -31,6 +31,8 @@ pub enum KernelFeature {
     /// The family `netdev` of nftables.
     #[strum(to_string = "nf-tables")]
     Nftables,
+    /// Bridges that filter VLANs.
+    VlanFiltering,
     /// IPv6.
     Ipv6,
 }
@@ -52,12 +54,8 @@ impl KernelFeature {
                 sys::set_offloads(&tap(), libc::TUN_F_CSUM | libc::TUN_F_USO4 | libc::TUN_F_USO6)
                     .is_ok()
             }
-            Self::FqCodel => Command::new("tc")
-                .args(["qdisc", "add", "dev", "lo", "root", "fq_codel"])
-                .stderr(Stdio::null())
-                .status()
-                .expect("tc, from iproute2")
-                .success(),
+            Self::FqCodel => succeeds("tc", "qdisc add dev lo root fq_codel"),
+            Self::VlanFiltering => succeeds("ip", "link add br0 type bridge vlan_filtering 1"),
             Self::VhostNet => File::open("/dev/vhost-net").is_ok(),
             Self::Uprobes => fs::exists("/sys/bus/event_source/devices/uprobe").unwrap(),
             Self::Nftables => {
@@ -70,6 +68,11 @@ impl KernelFeature {
                 .is_ok_and(|pages| pages.trim() != "0"),
         }
     }
+}
+
+fn succeeds(program: &str, args: &str) -> bool {
+    let status = Command::new(program).args(args.split(' ')).stderr(Stdio::null()).status();
+    status.expect("a program of iproute2").success()
 }
 
 /// The kernel's release, as `uname -r` prints it.

@@ -285,6 +285,11 @@ impl Tx {
         self.queue.memory.write(address + (self.driver.header_len() + at) as u64, bytes);
     }
 
+    /// Where the frame in the next buffer starts.
+    pub fn next_frame_address(&self) -> u64 {
+        self.slots.slot(self.slots.filled).1 + self.driver.header_len() as u64
+    }
+
     /// Queues the frame that the next buffer still holds. That buffer must be free.
     pub fn push_again(&mut self, len: usize) {
         let total = u32::try_from(self.driver.header_len() + len).unwrap();
