@@ -28,3 +28,6 @@ pub use iotlb::Iotlb;
 pub use layout::area_lens;
 pub use misses::{Miss, Misses};
 pub use queue::Ring;
+
+#[cfg(test)]
+pub mod tests;

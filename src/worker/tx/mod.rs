@@ -177,3 +177,6 @@ impl Drop for Tx<'_> {
         self.count_wait();
     }
 }
+
+#[cfg(test)]
+mod tests;
