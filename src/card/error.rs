@@ -28,7 +28,7 @@ pub enum Error {
     #[error("cannot use {path}, which has the card's state: {source}")]
     Record { path: PathBuf, source: io::Error },
     #[error(
-        "ADDRESSES=dhcp needs a file for the leases; pass a --socket-path or a --stats-socket in a directory that this user may write to"
+        "a filter on a bridge, and ADDRESSES=dhcp, need a file for what a restart must not forget; pass a --socket-path or a --stats-socket in a directory that this user may write to"
     )]
     NoRecord,
 }

@@ -85,7 +85,7 @@ impl Entries {
     fn parse(text: &str) -> Result<Self, Fault> {
         // A lone CR would let a comment swallow the file, and a pasted space may be a no-break one.
         let text = text.replace("\r\n", "\n").replace('\r', "\n").replace('\u{a0}', " ");
-        let lines = unindented(&text);
+        let lines = joined(&text);
         let ini = Ini::load_from_str(&lines.join("\n")).map_err(|error| Fault {
             line: error.line.min(lines.len()),
             cause: format!("this is not KEY=value, or a quote is not closed: {}", error.msg),
@@ -148,12 +148,24 @@ impl Entries {
     }
 }
 
-/// The parser would take an indented comment for a key. A continued line keeps its spaces.
-fn unindented(text: &str) -> Vec<&str> {
-    let mut lines: Vec<&str> = Vec::new();
+/// Moves each continued line up to its start, and leaves an empty one, so that the numbers hold. The
+/// parser would read on past a comment in such a line, and take an indented comment for a key.
+fn joined(text: &str) -> Vec<String> {
+    let (mut lines, mut start) = (Vec::<String>::new(), 0);
     for line in text.lines() {
-        let continues = lines.last().is_some_and(|last| last.ends_with('\\'));
-        lines.push(if continues { line } else { line.trim_start() });
+        // systemd continues a comment only before version 254, so here it takes an indented line.
+        let continues = |first: &&mut String| {
+            first.ends_with('\\')
+                && (!first.starts_with(['#', ';']) || line.starts_with([' ', '\t']))
+        };
+        if let Some(first) = lines.get_mut(start).filter(continues) {
+            first.pop();
+            first.push_str(line);
+            lines.push(String::new());
+        } else {
+            start = lines.len();
+            lines.push(line.trim_start().into());
+        }
     }
     lines
 }
@@ -266,6 +278,9 @@ mod tests {
             CLEAN.replace('=', " = "),
             CLEAN.replace('\n', "  \n\n  # it's a \"note\": a=b\n; another\n\t"),
             CLEAN.replace("2.2 ", "2.2\\\r\n  "),
+            CLEAN.replace("2.2 ", "2.2 \\\n  ").replace("/64", "/64 # web"),
+            CLEAN.replace("/64", "/64 \\\n  # 192.0.2.3 \\\n  192.0.2.4"),
+            format!("#OPTIONS=--batch 4 \\\n  --qdisc pfifo\n# C:\\\n{CLEAN}"),
             CLEAN.replace(options, "OPTIONS=\"--queue-pairs 2\n  --stats-socket '/run/a b'\""),
             format!(
                 "bridge='br0' \nMac=\"52-54-00-AB-00-02\"\naddresses=2001:DB8:A:0::/64, 192.0.2.2/32,\n{options} # x"

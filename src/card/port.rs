@@ -54,7 +54,8 @@ impl Port {
         // The bridge's own MTU may be what this port's has lowered it to.
         let usual_mtu = bridge.as_ref().map_or(tap.mtu, |bridge| bridge.mtu);
         let default_mtu = match earlier.default_mtu {
-            Some(mtu) if stays || bridge.is_none() => mtu,
+            Some(mtu) if bridge.is_none() => mtu,
+            Some(mtu) if stays => mtu.max(usual_mtu),
             _ => usual_mtu,
         };
         let mtu = card.mtu.map_or(default_mtu.min((*MTUS.end()).into()), u32::from);

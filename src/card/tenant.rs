@@ -8,7 +8,7 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant, SystemTime};
 
 use super::record::{Contents, Record};
-use crate::guard::{Address, Guard, Lease, Mac, Pass};
+use crate::guard::{Address, Guard, Lease, LeaseBound, Mac, Pass};
 use crate::stats::{FilterStats, LeaseStats, RefusedAddress};
 use crate::take_over::{SavedCard, SavedLease};
 
@@ -42,7 +42,7 @@ impl From<Pass> for Kinds {
     #[inline]
     fn from(pass: Pass) -> Self {
         match pass {
-            Pass::Ethernet | Pass::EndOfLease(_) => Self::MAC,
+            Pass::Ethernet | Pass::DhcpRequest(_) => Self::MAC,
             Pass::Ipv4 => Self::MAC | Self::IPV4,
             Pass::Ipv6 => Self::MAC | Self::IPV6,
         }
@@ -118,9 +118,18 @@ impl Tenant {
     }
 
     #[cold]
-    pub fn end_lease(&self, client: Mac) {
-        if lock(&self.leases).iter().any(|lease| lease.client == client) {
-            self.change_leases(|leases| leases.retain(|lease| lease.client != client));
+    pub fn shorten_lease(&self, LeaseBound { client, address, seconds }: LeaseBound) {
+        let now = Instant::now();
+        let bounded = |lease: &Held| match address {
+            _ if lease.client != client => lease.end,
+            Some(other) if other != lease.address => lease.end.min(now),
+            _ => lease.end.min(now + Duration::from_secs(seconds.into())),
+        };
+        if lock(&self.leases).iter().any(|lease| bounded(lease) < lease.end) {
+            self.change_leases(|leases| {
+                leases.iter_mut().for_each(|lease| lease.end = bounded(lease));
+                leases.retain(|lease| now < lease.end);
+            });
         }
     }
 

@@ -59,7 +59,7 @@ impl PlannedCard {
         let port = Port::plan(card, bridge, tap.clone(), earlier)?;
         let (applied, mut tenant) = (port.applied, None);
         if let Some(guard) = card.guard.clone() {
-            if guard.uses_dhcp() && record.is_none() {
+            if (guard.uses_dhcp() || card.bridge.is_some()) && record.is_none() {
                 return Err(card::Error::NoRecord.into());
             }
             tenant = Some(Tenant::new(guard, record.take().map(|record| (record, applied))).into());

@@ -308,6 +308,8 @@ impl Control {
         let progress = connection.serve(&mut self.device)?;
         self.front_end_blocked = matches!(progress, Progress::Waiting);
         self.settling = matches!(progress, Progress::Settling);
+        // A front end may come back with another card, and keep its process.
+        self.refusal.take_if(|_| !connection.summary().active_pairs.is_empty());
         match &progress {
             Progress::Served | Progress::Settling | Progress::Waiting => return Ok(true),
             Progress::Closed => {
@@ -355,11 +357,7 @@ impl Control {
 
     pub fn mistakes(&self) -> Vec<Mistake> {
         let connection = self.connection.as_ref();
-        let mut mistakes = Vec::new();
-        // A front end may come back with another card, and keep its process.
-        if connection.is_none_or(|connection| connection.summary().active_pairs.is_empty()) {
-            mistakes.extend(self.refusal);
-        }
+        let mut mistakes = Vec::from_iter(self.refusal);
         if connection.is_some_and(Connection::lacks_shared_memory)
             || self.device.kicks_blank_rings()
         {

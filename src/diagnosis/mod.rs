@@ -123,7 +123,7 @@ pub fn short_qdisc(tap: &Tap) -> Finding {
         Some(link) => advice(
             "short_qdisc",
             format!("the qdisc of {} cannot hold a backlog, and drops bursts", link.name),
-            format!("reload the backend, or {}", queues::set_fifos(&link)),
+            format!("{}; a reload also repairs the kernel's default", queues::set_fifos(&link)),
         ),
         None => advice(
             "short_qdisc",

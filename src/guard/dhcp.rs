@@ -1,6 +1,6 @@
 //! DHCP (RFC 2131, with the options of RFC 2132): what a client may ask, and what a server has leased.
 //!
-//! Invariant: only a server's ACK gives a lease. The guest's own frames can only end one.
+//! Invariant: only a server's ACK gives a lease. The guest's own frames can only shorten one.
 
 use std::net::Ipv4Addr;
 use std::time::Duration;
@@ -10,9 +10,9 @@ use etherparse::{LinkSlice, NetSlice, SlicedPacket, TransportSlice};
 use super::addresses::{Address, Mac, Own};
 use super::ipv4::TRANSPORT_START;
 use super::offloads;
-use super::types::{Bytes, Pass, Refusal, Verdict, field, refuse};
+use super::types::{Bytes, LeaseBound, Pass, Refusal, Verdict, field, refuse};
 use crate::packet::Header;
-use crate::stats::DropReason::{ForgedIpv4, OtherProtocol};
+use crate::stats::DropReason::{DhcpServer, ForgedIpv4, OtherProtocol};
 
 pub(super) const SERVER_PORT: u16 = 67;
 pub(super) const CLIENT_PORT: u16 = 68;
@@ -20,14 +20,17 @@ pub(super) const CLIENT_PORT: u16 = 68;
 /// Section 2: a message up to the end of `chaddr`'s first six bytes, and where some fields are.
 const START_LEN: usize = 34;
 const YOUR_ADDRESS: usize = 16;
+const RELAY_ADDRESS: usize = 24;
 const CLIENT_MAC: usize = 28;
-/// `op`, `htype` and `hlen` of a reply on Ethernet.
+/// `htype` and `hlen` on Ethernet, and the same after the `op` of a reply.
+const ETHERNET: [u8; 2] = [1, 6];
 const REPLY: [u8; 3] = [2, 1, 6];
 /// Section 3: the options follow the magic cookie.
 const COOKIE_AT: usize = 236;
 const COOKIE: [u8; 4] = [99, 130, 83, 99];
 
 const PAD: u8 = 0;
+const REQUESTED_ADDRESS: u8 = 50;
 const LEASE_TIME: u8 = 51;
 const OVERLOAD: u8 = 52;
 const MESSAGE_TYPE: u8 = 53;
@@ -64,13 +67,26 @@ fn options(message: &[u8]) -> impl Iterator<Item = (u8, &[u8])> {
     })
 }
 
-/// Whether a client's message surely leaves its lease with the server. Whatever a server might read
-/// as a RELEASE or a DECLINE does not.
-fn keeps_lease(message: &[u8]) -> bool {
-    let mut relevant = options(message).filter(|(code, _)| [MESSAGE_TYPE, OVERLOAD].contains(code));
-    let first = relevant.next();
-    matches!(first, Some((MESSAGE_TYPE, [DISCOVER | REQUEST | INFORM])))
-        && relevant.next().is_none()
+/// What is surely left of a client's lease once a server has read its message. The guest can keep
+/// the answer from the backend, so that cannot be waited for. Nothing is left after what a server
+/// might read as a RELEASE or a DECLINE, or in two ways.
+fn bound(client: Mac, message: &[u8]) -> LeaseBound {
+    let only = |wanted| {
+        let mut values = options(message).filter(move |(code, _)| *code == wanted);
+        let first = values.next().map(|(_, value)| value);
+        values.next().is_none().then_some(first)
+    };
+    let word = |code| only(code)?.map(<[u8; 4]>::try_from).transpose().ok();
+    let keeps_lease = matches!(only(MESSAGE_TYPE), Some(Some([DISCOVER | REQUEST | INFORM])))
+        && only(OVERLOAD) == Some(None);
+    match (word(REQUESTED_ADDRESS), word(LEASE_TIME)) {
+        (Some(address), Some(time)) if keeps_lease => LeaseBound {
+            client,
+            address: address.map(Ipv4Addr::from),
+            seconds: time.map_or(u32::MAX, u32::from_be_bytes),
+        },
+        _ => LeaseBound { client, address: None, seconds: 0 },
+    }
 }
 
 /// A client may ask only for itself.
@@ -88,10 +104,14 @@ pub(super) fn judge_request(
     if !own.has_mac(client) {
         return Err(Refusal::of(ForgedIpv4, Address::Mac(client)));
     }
-    if is_fragment {
+    if is_fragment || field(start, 1) != ETHERNET {
         return refuse(OtherProtocol);
     }
-    Ok(if keeps_lease(message) { Pass::Ethernet } else { Pass::EndOfLease(client) })
+    // Section 4.1: as a relay agent it would have a server lease addresses of any network.
+    if field(start, RELAY_ADDRESS) != [0; 4] {
+        return refuse(DhcpServer);
+    }
+    Ok(Pass::DhcpRequest(bound(client, message)))
 }
 
 /// The lease that a frame for the guest grants, if it is a server's ACK.

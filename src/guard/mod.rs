@@ -24,7 +24,7 @@ pub use self::addresses::{Address, Addresses, Mac};
 use self::addresses::{Own, Ranges};
 pub use self::dhcp::{Lease, lease_in};
 use self::types::{Bytes, Verdict, refuse};
-pub use self::types::{Frame, Pass, Refusal};
+pub use self::types::{Frame, LeaseBound, Pass, Refusal};
 use crate::stats::DropReason;
 
 /// RFC 903. The backend announces a guest with it after a migration.

@@ -6,7 +6,7 @@
 use etherparse::IpNumber;
 
 use super::types::{Bytes, Refusal, refuse};
-use crate::packet::{Header, Offloads, PartialChecksum};
+use crate::packet::{Header, Offloads, PartialChecksum, Segmentation};
 use crate::stats::DropReason;
 
 type Checked = Result<(), Refusal>;
@@ -56,7 +56,10 @@ pub(super) fn of_payload(
     };
     let is_own = checksum.is_none_or(|it| it == PartialChecksum { start: payload.at, offset });
     let allowed = if header.is_segmented() {
-        is_own && header.segmentation().is_some_and(|it| segmentations.contains(it.offload))
+        // UFO makes fragments, and the first must hold the ports.
+        let hides_ports = |it: Segmentation| it.offload == Offloads::UFO && it.size < 8;
+        let is_allowed = |it: Segmentation| segmentations.contains(it.offload) && !hides_ports(it);
+        is_own && header.segmentation().is_some_and(is_allowed)
     } else {
         let is_inner = |it: PartialChecksum| it.at() >= payload.at + UDP_TUNNEL;
         is_own || (protocol == IpNumber::UDP && checksum.is_some_and(is_inner))

@@ -59,14 +59,40 @@ fn nothing_else_is() {
 }
 
 #[test]
-fn whatever_may_be_a_release_ends_the_lease() {
+fn a_request_bounds_the_lease() {
+    let bounds = |options: &[u8], address: Option<[u8; 4]>, seconds| {
+        let bound = LeaseBound { client: MAC, address: address.map(Into::into), seconds };
+        assert_eq!(
+            request(Header::default(), options),
+            Ok(Pass::DhcpRequest(bound)),
+            "{options:?}"
+        );
+    };
     for kind in [1, 3, 8] {
-        assert_eq!(request(Header::default(), &[53, 1, kind, 255]), Ok(Pass::Ethernet));
+        bounds(&[53, 1, kind, 255], None, u32::MAX);
     }
-    for options in [&[53, 1, 7][..], &[53, 1, 4], &[53, 1, 3, 53, 1, 7], &[52, 1, 1, 53, 1, 3], &[]]
-    {
-        assert_eq!(request(Header::default(), options), Ok(Pass::EndOfLease(MAC)), "{options:?}");
+    bounds(&[53, 1, 3, 50, 4, 192, 0, 2, 50, 51, 4, 0, 0, 0, 120], Some(OFFERED), 120);
+    // Whatever may be a release, and options that servers read in different ways.
+    for options in [
+        &[53, 1, 7][..],
+        &[53, 1, 4],
+        &[53, 1, 3, 53, 1, 7],
+        &[52, 1, 1, 53, 1, 3],
+        &[53, 1, 3, 51, 2, 0, 0, 51, 2, 0, 9],
+        &[53, 1, 3, 50, 5, 192, 0, 2, 50, 0],
+        &[],
+    ] {
+        bounds(options, None, 0);
     }
+}
+
+#[test]
+fn a_tenant_is_no_relay_agent() {
+    let mut relayed = message(1, &[53, 1, 3]);
+    relayed[24..28].copy_from_slice(&OFFERED);
+    let head = &datagram([MAC, [0xff; 6]], [[0; 4], ALL], [68, 67], &relayed);
+    let frame = Frame { header: Header::default(), head, len: head.len() };
+    assert_eq!(tenant().judge(frame, &[]), refuse(DropReason::DhcpServer));
 }
 
 /// Each segment would be a request with a client of its own.

@@ -1,5 +1,7 @@
 //! What the guard is given, and what it answers.
 
+use std::net::Ipv4Addr;
+
 use super::addresses::{Address, Mac};
 use crate::packet::Header;
 use crate::stats::DropReason;
@@ -19,8 +21,16 @@ pub enum Pass {
     Ethernet,
     Ipv4,
     Ipv6,
-    /// A DHCP message after which the server may give this client's address to another.
-    EndOfLease(Mac),
+    DhcpRequest(LeaseBound),
+}
+
+/// After a client's message, a server may give its address to another: at once if that is not
+/// `address`, and otherwise after so many `seconds`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct LeaseBound {
+    pub client: Mac,
+    pub address: Option<Ipv4Addr>,
+    pub seconds: u32,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -33,7 +33,8 @@ impl Mistake {
             }
             Self::MemoryNotShared => {
                 "start QEMU with -object memory-backend-memfd,id=mem,size=SIZE,share=on \
-                 -machine memory-backend=mem"
+                 -machine memory-backend=mem; if it has that, and over 8 regions of memory, start \
+                 the backend with --memory-regions 512"
             }
         }
     }

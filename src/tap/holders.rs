@@ -89,7 +89,7 @@ impl Holders {
         let is_alone = |path: &&PathBuf| {
             own.iter().all(|other| admin_path(path) != *other && admin_path(other) != **path)
         };
-        let alone = own.iter().filter(is_alone).cloned().filter(|_| option("--card").is_some());
+        let alone = own.iter().filter(is_alone).filter(|_| option("--card").is_some()).cloned();
         let paths = named.chain(served.map(|path| stats_path(&path))).chain(alone);
         paths.map(|path| directory.join(path)).find(|path| path.try_exists().unwrap_or(true))
     }

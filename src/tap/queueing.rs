@@ -125,7 +125,14 @@ fn has_shrunk(link: &Link, qdisc: &Qdisc) -> bool {
 
 /// Whether some queue of `link` drops frames before their sender would block.
 pub(super) fn cannot_hold_backlog(link: &Link, qdiscs: &[Qdisc]) -> bool {
+    // So it is after `tc qdisc replace ... pfifo` without a limit.
+    let is_as_short_as_ring = |qdisc: &Qdisc| {
+        qdisc.stats.kind.starts_with("pfifo")
+            && qdisc.limit == Some(link.txqueuelen)
+            && link.txqueuelen < SOCKET_FRAMES
+    };
     of_queues(qdiscs).any(|qdisc| has_shrunk(link, qdisc) || qdisc.stats.kind == "noqueue")
+        || qdiscs.iter().any(is_as_short_as_ring)
 }
 
 fn refusal(kind: &str, link: &Link) -> impl FnOnce(io::Error) -> Error {

@@ -255,7 +255,8 @@ impl Connection {
                 if self.session().postcopy.is_resumed() && !was_resumed {
                     device.warnings().warn(format_args!(
                         "this guest's post-copy migration began under an earlier backend, so \
-                         frames wait until it brings their pages by itself"
+                         frames wait until it brings their pages by itself; if they still wait \
+                         once it is complete, delete the file *.postcopy and restart the backend"
                     ));
                 }
                 let removal = message.request == FrontendReq::REM_MEM_REG;

@@ -55,7 +55,7 @@ impl Drop for EndGuard<'_> {
 
 /// Each but the last is answered when it is done.
 enum Command {
-    Run(PairConfig),
+    Run(Box<PairConfig>),
     Flush(DropReason),
     Drain,
     TakeSnapshot(Sender<WorkerSnapshot>),
@@ -134,7 +134,7 @@ impl Worker {
     }
 
     pub fn resume(&mut self, config: PairConfig) -> Result<(), Error> {
-        self.send(Command::Run(config))?;
+        self.send(Command::Run(config.into()))?;
         self.running = true;
         Ok(())
     }

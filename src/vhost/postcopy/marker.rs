@@ -32,9 +32,13 @@ impl Record {
         Self { process: process.cast_unsigned().into(), memory: memories(table).next() }
     }
 
+    pub fn is_of(&self, process: i32) -> bool {
+        self.process == u64::from(process.cast_unsigned())
+    }
+
     /// Whether it is about the front end `process`, which has shared `table`.
     pub fn is_about(&self, process: i32, table: &MemoryTable) -> bool {
-        self.process == u64::from(process.cast_unsigned())
+        self.is_of(process)
             && memories(table).any(|memory| self.memory.is_none_or(|own| own == memory))
     }
 }

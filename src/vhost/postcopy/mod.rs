@@ -216,7 +216,9 @@ impl Postcopy {
 
     /// All workers must be paused.
     pub fn end(&mut self) -> Result<(), ProtocolError> {
-        if self.pages_may_be_missing() {
+        // A backend that has started since LISTEN knows nothing of it while the card is stopped.
+        let record = self.support.marker.as_ref().and_then(|marker| marker.read().ok()?);
+        if self.pages_may_be_missing() || record.is_some_and(|it| it.is_of(self.front_end)) {
             self.mark(None);
         }
         if let Some(Migration { userfault, registered, .. }) = &mut self.migration {

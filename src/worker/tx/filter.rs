@@ -35,8 +35,8 @@ impl Filter {
         match self.tenant.guard.judge(frame, &self.leased.addresses) {
             Ok(pass) => {
                 self.passed |= pass.into();
-                if let Pass::EndOfLease(client) = pass {
-                    self.tenant.end_lease(client);
+                if let Pass::DhcpRequest(bound) = pass {
+                    self.tenant.shorten_lease(bound);
                 }
                 None
             }

@@ -33,9 +33,7 @@ fn the_fair_queue_stands_in_until_a_reload(host: &Host) {
         let mut guest = Guest::with(&backend, Driver { pairs, ..without_buffers() });
         host.sh(SHRINK);
         await_aqm(&backend, "fq-codel");
-        backend.expect_log(
-            "cannot hold a backlog, and drops bursts; fix: reload the backend, or sudo tc",
-        );
+        backend.expect_log("cannot hold a backlog, and drops bursts; fix: sudo tc");
 
         // Without the fair queue, the backend would take 64 of these, and the kernel hold 128.
         let wire = Wire::sender(TAP).unlimited();
@@ -56,8 +54,9 @@ fn the_fair_queue_stands_in_until_a_reload(host: &Host) {
 
 fn the_fair_queue_stands_in_until_the_operator_has_mended_it(host: &Host) {
     let backend = Backend::start(host, "");
-    for shrink in [SHRINK, "tc qdisc replace dev tap0 root noqueue"] {
-        host.sh(shrink);
+    let replace = |kind| format!("tc qdisc replace dev tap0 root handle 2: {kind}");
+    for shrink in [replace("pfifo"), SHRINK.into(), replace("noqueue")] {
+        host.sh(&shrink);
         await_aqm(&backend, "fq-codel");
         host.sh("tc qdisc replace dev tap0 root pfifo limit 100");
         await_aqm(&backend, "off");

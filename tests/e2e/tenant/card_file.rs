@@ -162,8 +162,14 @@ fn a_card_takes_the_mtu_of_its_bridge(host: &Host) {
     backend.upgrade(host, &card(host, &format!("{OPEN}MTU=1400")));
     assert_eq!(mtus(), [1400; 2]);
     drop(backend);
-    let _backend = Backend::start(host, &card(host, OPEN));
+    let mut backend = Backend::start(host, &card(host, OPEN));
     assert_eq!(mtus(), [9000; 2]);
+
+    // The bridge grows while the card has an MTU of its own.
+    backend.upgrade(host, &card(host, &format!("{OPEN}MTU=9500")));
+    host.sh("ip link set port mtu 9500");
+    backend.upgrade(host, &card(host, OPEN));
+    assert_eq!(mtus(), [9500; 2]);
 }
 
 fn a_port_gets_its_vlan_and_its_isolation(host: &Host) {

@@ -49,9 +49,9 @@ pub fn octets(address: &str) -> [u8; 16] {
     address.parse::<Ipv6Addr>().unwrap().octets()
 }
 
-/// As DHCP would have it, `client` is 28 bytes into the payload.
+/// As DHCP would have it, the payload starts as a request on Ethernet, and `client` is 28 bytes into it.
 pub fn udp(from: u16, to: u16, client: [u8; 6]) -> Vec<u8> {
-    [&[from, to, 42, 0].map(u16::to_be_bytes).concat()[..], &[0; 28], &client].concat()
+    [&[from, to, 42, 0].map(u16::to_be_bytes).concat()[..], &[1, 1, 6], &[0; 25], &client].concat()
 }
 
 pub fn arp(operation: u8, mac: [u8; 6], address: &str) -> Vec<u8> {
@@ -184,4 +184,11 @@ pub fn ack(address: &str, seconds: u32) -> Vec<u8> {
 
 pub fn release(address: &str) -> Vec<u8> {
     dhcp(address, [68, 67], 1, "0.0.0.0", &[53, 1, 7])
+}
+
+/// The guest asks for `address`, for so many `seconds`.
+pub fn request(address: &str, seconds: u32) -> Vec<u8> {
+    let address = address.parse::<Ipv4Addr>().unwrap().octets();
+    let options = [&[53, 1, 3, 50, 4], &address[..], &[51, 4], &seconds.to_be_bytes()].concat();
+    dhcp("0.0.0.0", [68, 67], 1, "0.0.0.0", &options)
 }

@@ -2,12 +2,13 @@
 
 use rig::{Backend, Driver, Guest, Host, wait_until};
 
-use super::frames::{OTHER_MAC, ack, datagram, release, with};
+use super::frames::{OTHER_MAC, ack, datagram, release, request, with};
 use super::{Network, tenant};
 
 once!(
     only_a_servers_ack_gives_an_address_and_to_all_pairs,
     a_lease_ends,
+    a_request_shortens_a_lease_although_no_answer_comes,
     a_lease_outlives_a_take_over_and_a_restart,
 );
 
@@ -55,6 +56,16 @@ fn a_lease_ends(host: &Host) {
     assert!(network.may_use(LEASED));
     network.serve(&ack(LEASED, 1));
     wait_until("it has run out", || !network.may_use(LEASED));
+}
+
+fn a_request_shortens_a_lease_although_no_answer_comes(host: &Host) {
+    let mut network = Network::new(host, "dhcp", "", Driver::default());
+    network.serve(&ack(LEASED, 6000));
+    for seconds in [600, 60_000] {
+        assert!(network.passes(&request(LEASED, seconds)) && network.may_use(LEASED));
+        assert!(network.backend.stats().get("/filter/leases/0/seconds_left") <= 600);
+    }
+    assert!(network.passes(&request("192.0.2.51", 600)) && !network.may_use(LEASED));
 }
 
 fn a_lease_outlives_a_take_over_and_a_restart(host: &Host) {

@@ -23,6 +23,7 @@ once!(
     a_failed_migration_leaves_nothing_behind,
     each_further_pair_of_qemu_gets_its_replies_once,
     the_next_backend_waits_for_the_pages,
+    a_migration_may_end_while_the_card_is_stopped,
     the_next_backend_learns_of_a_migration_from_its_listen,
     what_a_dead_front_end_leaves_holds_up_no_other,
     it_is_not_offered_where_a_restart_would_be_unsafe,
@@ -207,6 +208,18 @@ fn expect_wait_for_pages(backend: &Backend, guest: &mut Guest, mut migration: Po
     migration.bring_all();
     guest.rx[0].expect(&mut Checker::default(), 10);
     assert_eq!(guest.front_end.get(Request::PostcopyEnd, &[]), 0);
+    assert_eq!(backend.stats().0["front_end"]["postcopy"], false);
+}
+
+fn a_migration_may_end_while_the_card_is_stopped(host: &Host) {
+    let mut backend = Backend::start(host, "");
+    let mut guest = Guest::over(FrontEnd::connect(&backend.socket), Driver::default());
+    let (mut migration, _) = block_rx(&guest, || Wire::sender(TAP).send_flow(2, 0..1, 60));
+    restart(host, &mut backend, SIGKILL);
+    let front_end = FrontEnd::connect(&backend.socket);
+    migration.bring_all();
+    assert_eq!(front_end.get(Request::PostcopyEnd, &[]), 0);
+    guest.reconnect(front_end);
     assert_eq!(backend.stats().0["front_end"]["postcopy"], false);
 }
 
