@@ -26,7 +26,7 @@ const ARP_FORMAT: [u8; 6] = [0, 1, 8, 0, 6, 4];
 const ARP_REQUEST: [u8; 2] = [0, 1];
 const ARP_LEN: usize = 28;
 
-#[inline]
+#[inline(always)]
 pub(super) fn judge(header: Header, packet: Bytes<'_>, own: Own<'_>) -> Verdict {
     let Some(ip) = packet.first::<HEADER_LEN>() else { return refuse(OtherProtocol) };
     let (source, protocol) = (Ipv4Addr::from(field::<4, _>(ip, 12)), IpNumber(ip[9]));

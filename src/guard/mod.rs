@@ -66,7 +66,7 @@ impl Guard {
     }
 
     /// `leased` has the addresses of the tenant's present leases, sorted.
-    #[inline]
+    #[inline(always)]
     pub fn judge(&self, frame: Frame<'_>, leased: &[Ipv4Addr]) -> Verdict {
         let whole = Bytes { head: frame.head, at: 0, len: frame.len };
         let (Some(ethernet), Some(packet)) =

@@ -35,7 +35,7 @@ pub(super) fn spare(header: Header, len: usize) -> Checked {
 }
 
 /// For the `payload` of an IP packet that is no fragment. `tso` is that of its version of IP.
-#[inline]
+#[inline(always)]
 pub(super) fn of_payload(
     header: Header,
     protocol: IpNumber,

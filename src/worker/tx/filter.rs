@@ -30,7 +30,7 @@ impl Filter {
     }
 
     /// Returns why the frame may not leave, if it may not.
-    #[inline]
+    #[inline(always)]
     pub fn refusal(&mut self, frame: Frame<'_>) -> Option<DropReason> {
         match self.tenant.guard.judge(frame, &self.leased.addresses) {
             Ok(pass) => {

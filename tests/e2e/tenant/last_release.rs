@@ -88,6 +88,10 @@ fn explain_refusal(frame: &[u8]) -> Option<&'static str> {
         let is_request = frame[23] == 17 && word(start + 2) == Some(67);
         return if is_request && (end < start + 42 || word(20)? & 0x2000 != 0) {
             Some("a DHCP request is cut short, or in fragments")
+        } else if is_request
+            && (frame[start + 9..][..2] != [1, 6] || frame[start + 32..][..4] != [0; 4])
+        {
+            Some("a DHCP request is not for Ethernet, or comes from a relay agent")
         } else {
             (end < start + 8 || frame[14] & 15 < 5)
                 .then_some("an IPv4 header, the ports or the type are cut short")
