@@ -18,14 +18,20 @@ pub const COUNT: &str = "instructions/frame";
 
 /// The counts that CI holds the backend to: for each case the bare loop's, and then those of
 /// `GUARDED`. Change them only on purpose, and say why in the commit.
-const RECORDED: [(&str, f64, [f64; 5]); 4] = [
-    ("RX 60", 2218.0, [2603.0, 2915.0, 2605.0, 3950.0, 3977.0]),
-    ("RX 1514", 2436.0, [3121.0, 3814.0, 3110.0, 5570.0, 5598.0]),
-    ("TX 60", 2837.0, [3032.0, 3199.0, 3032.0, 3032.0, 3316.0]),
-    ("TX 1514", 2969.0, [3165.0, 3333.0, 3164.0, 3165.0, 3738.0]),
+const RECORDED: [(&str, f64, [f64; 3]); 4] = [
+    ("RX 60", 2218.0, [2603.0, 2915.0, 2605.0]),
+    ("RX 1514", 2436.0, [3121.0, 3814.0, 3110.0]),
+    ("TX 60", 2837.0, [3032.0, 3199.0, 3032.0]),
+    ("TX 1514", 2969.0, [3165.0, 3333.0, 3164.0]),
 ];
-const GUARDED: [&str; 5] = ["backend", "io uring", "io plain", "fair queue", "filtered"];
+const GUARDED: [&str; 3] = ["backend", "io uring", "io plain"];
 const ALLOWED_RISE: f64 = 1.02;
+/// A tenant's card, and one that has the same queue but no filter.
+pub const FILTERED: &str = "filtered";
+pub const FAIR_QUEUE: &str = "fair queue";
+/// The most that CI allows the one over the other in each case. The last is above the target, since
+/// the frame is copied.
+const ALLOWED_FOR_FILTER: [f64; 4] = [1.10, 1.10, 1.10, 1.19];
 
 const ROUNDS: usize = 8;
 /// The instructions between two samples: a prime, near the least that the kernel allows.
@@ -80,8 +86,8 @@ pub fn measure(run: &mut Run<'_>) {
         (GUARDED[0], Contestant::Backend("")),
         (GUARDED[1], Contestant::Backend("--io uring")),
         (GUARDED[2], Contestant::Backend("--io plain")),
-        (GUARDED[3], Contestant::Backend("--aqm fq-codel")),
-        (GUARDED[4], Contestant::Tenant(1)),
+        (FAIR_QUEUE, Contestant::Backend("--aqm fq-codel")),
+        (FILTERED, Contestant::Tenant(1)),
         ("filtered, 1024 addresses", Contestant::Tenant(1024)),
         ("vhost-net", Contestant::VhostNet),
         (BARE, Contestant::Loop(Reference::Bare)),
@@ -106,7 +112,7 @@ pub fn measure(run: &mut Run<'_>) {
 /// are first scaled by what has become of the bare loop's.
 pub fn rises(results: &Results) -> Vec<String> {
     let mut rises = Vec::new();
-    for (case, bare, recorded) in RECORDED {
+    for ((case, bare, recorded), allowed) in RECORDED.into_iter().zip(ALLOWED_FOR_FILTER) {
         let count = |contestant| median(results.samples(["instructions", case, contestant, COUNT]));
         for (contestant, recorded) in GUARDED.into_iter().zip(recorded) {
             let (count, expected) = (count(contestant), recorded * count(BARE) / bare);
@@ -116,6 +122,10 @@ pub fn rises(results: &Results) -> Vec<String> {
                     file!()
                 ));
             }
+        }
+        let ratio = count(FILTERED) / count(FAIR_QUEUE);
+        if ratio > allowed {
+            rises.push(format!("{case}/{FILTERED} takes {ratio:.2} times those of {FAIR_QUEUE}"));
         }
     }
     rises

@@ -86,6 +86,10 @@ pub fn table(results: &Results) -> (String, usize) {
             AtMost(most),
         );
     }
+    for case in ["RX 60", "RX 1514", "TX 60", "TX 1514"] {
+        let count = ["instructions", case, instructions::COUNT];
+        table.ratio(count, instructions::FILTERED, "backend", AtMost(1.10));
+    }
     for (load, most) in coalesce::MERGEABLE {
         if let Some(most) = most {
             table.ratio(["coalesce", load.name, TIME], coalesce::ON, BARE, AtMost(most));
