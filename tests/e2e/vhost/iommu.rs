@@ -293,6 +293,8 @@ fn it_outlives_take_overs_and_reconnections(host: &Host) {
         guest.rx[0].expect(&mut checker, 100);
         guest.exchange(&wire, 1514);
     }
+    // The next backend would send a frame again that this one has not completed.
+    guest.tx[0].drain();
     backend.kill();
     backend = Backend::start(host, &lossless(""));
     guest.reconnect(FrontEnd::connect(&backend.socket));
