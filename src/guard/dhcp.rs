@@ -22,9 +22,9 @@ const START_LEN: usize = 34;
 const YOUR_ADDRESS: usize = 16;
 const RELAY_ADDRESS: usize = 24;
 const CLIENT_MAC: usize = 28;
-/// `htype` and `hlen` on Ethernet, and the same after the `op` of a reply.
+/// `op` of a reply, and the `htype` and `hlen` of Ethernet that follow it.
+const REPLY: u8 = 2;
 const ETHERNET: [u8; 2] = [1, 6];
-const REPLY: [u8; 3] = [2, 1, 6];
 /// Section 3: the options follow the magic cookie.
 const COOKIE_AT: usize = 236;
 const COOKIE: [u8; 4] = [99, 130, 83, 99];
@@ -143,7 +143,7 @@ fn read_ack(frame: &[u8]) -> Option<Lease> {
     let start = message.first_chunk::<START_LEN>()?;
     let option =
         |wanted| options(message).find(|(code, _)| *code == wanted).map(|(_, value)| value);
-    if field(start, 0) != REPLY || option(MESSAGE_TYPE)? != [ACK] {
+    if start[0] != REPLY || field(start, 1) != ETHERNET || option(MESSAGE_TYPE)? != [ACK] {
         return None;
     }
     let (client, address) =

@@ -131,7 +131,7 @@ impl Device {
         self.stats =
             ControlStats { take_overs: saved.stats.take_overs.saturating_add(1), ..saved.stats };
         self.tap.choose_send_buffer(sndbuf);
-        self.change_tap("set the filter and the send buffer", Tap::refresh);
+        self.refresh_tap();
     }
 
     pub fn new_session(&self) -> Session {
@@ -173,7 +173,7 @@ impl Device {
     pub fn take_retry(&mut self) -> bool {
         let due = self.retry_at.take_if(|at| *at <= Instant::now()).is_some();
         if due {
-            self.change_tap("set the filter and the send buffer", Tap::refresh);
+            self.refresh_tap();
         }
         due
     }
@@ -263,6 +263,10 @@ impl Device {
         }
         self.retry_at.get_or_insert_with(|| Instant::now() + RETRY);
         false
+    }
+
+    fn refresh_tap(&mut self) {
+        self.change_tap("set the filter and the send buffer", Tap::refresh);
     }
 
     fn update_offloads(&mut self) {
