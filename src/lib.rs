@@ -11,10 +11,9 @@
 //! vhost        diagnosis
 //! worker
 //! card         offload     ring
-//! tap_io
-//! tap
-//! take_over
-//! admin        netlink     rx_policy
+//! rx_policy    tap_io
+//! take_over    tap
+//! admin        netlink
 //! aqm          guard       rate_limit
 //! logging      packet      stats       sys
 //! ```

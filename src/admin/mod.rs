@@ -1,7 +1,7 @@
 //! The `.admin` socket, through which a running backend is changed or replaced.
 //!
-//! The `set` command and `take_over` ask; `daemon::requests` answers. Other releases speak this
-//! protocol too, so its messages stay as they are.
+//! The `set` command and `take_over` ask; `daemon::requests` answers. Other releases ask for
+//! take-overs too, so that request and the framing stay as they are.
 //!
 //! Invariant: only root and the backend's own user are served.
 
@@ -29,12 +29,8 @@ const CLIENT_TIMEOUT: Duration = Duration::from_secs(20);
 /// Why a request has failed, for whoever made it.
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
-    #[error("no backend runs on {path}: {source}")]
+    #[error("no backend runs on {path}, or none with an admin socket: {source}")]
     NoBackend { path: PathBuf, source: io::Error },
-    #[error(
-        "the backend on {0} is too old to be changed or replaced while it runs; restart it instead"
-    )]
-    TooOld(PathBuf),
     #[error("only its own user and root may change or replace the backend on {0}")]
     NotAdmin(PathBuf),
     #[error("the running backend refuses: {0}")]
@@ -107,20 +103,11 @@ pub fn answer(socket: &UnixStream, answer: &Answer<()>) {
 }
 
 /// Sends a request to the backend that serves `socket_path`. Returns with that one's user.
-pub fn ask(
-    socket_path: &Path,
-    stats_socket: Option<&Path>,
-    request: &Request,
-) -> Result<(UnixStream, Uid), Error> {
-    let connect = |path: &Path| sys::with_short_path(path, |path| UnixStream::connect(path));
-    let socket = connect(&admin_path(socket_path)).map_err(|source| {
-        let (path, stats) =
-            (socket_path.into(), stats_socket.map_or(stats_path(socket_path), Into::into));
-        match source.kind() {
-            io::ErrorKind::PermissionDenied => Error::NotAdmin(path),
-            _ if connect(&stats).is_ok() => Error::TooOld(path),
-            _ => Error::NoBackend { path, source },
-        }
+pub fn ask(socket_path: &Path, request: &Request) -> Result<(UnixStream, Uid), Error> {
+    let socket = sys::with_short_path(&admin_path(socket_path), |path| UnixStream::connect(path));
+    let socket = socket.map_err(|source| match source.kind() {
+        io::ErrorKind::PermissionDenied => Error::NotAdmin(socket_path.into()),
+        _ => Error::NoBackend { path: socket_path.into(), source },
     })?;
     set_timeout(&socket, CLIENT_TIMEOUT)?;
     let user = peer(&socket)?.uid().into();
@@ -133,6 +120,6 @@ pub fn ask(
 
 /// The `set` command.
 pub fn set_limits(socket_path: &Path, changes: LimitChanges) -> Result<(), Error> {
-    let (socket, _) = ask(socket_path, None, &Request::Set(changes))?;
+    let (socket, _) = ask(socket_path, &Request::Set(changes))?;
     message::receive::<Answer<()>>(&socket)?.map_err(Error::Refused)
 }

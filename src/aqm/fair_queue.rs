@@ -5,13 +5,11 @@
 
 use std::time::Instant;
 
-use serde::{Deserialize, Serialize};
-
 use super::fq_codel::{FqCodel, Losses};
 use crate::packet::{Classifier, Signature};
 
 /// The frames of one flow that have come and have had their turn, and those that wait now.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub struct FlowLoad {
     pub arrived: u64,
     pub served: u64,

@@ -10,7 +10,7 @@ use std::path::{Path, PathBuf};
 use ini::Ini;
 use strum::VariantArray;
 
-use super::Card;
+use super::settings::Card;
 use super::values::{self, MTUS, Sources, VLANS};
 use crate::guard::{Addresses, Guard};
 

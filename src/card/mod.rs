@@ -11,6 +11,7 @@ mod error;
 mod file;
 mod port;
 mod record;
+mod settings;
 mod tenant;
 mod values;
 
@@ -18,29 +19,5 @@ pub use self::error::Error;
 pub use self::file::FileError;
 pub use self::port::Port;
 pub use self::record::{Contents, Record, found_without_record};
+pub use self::settings::Card;
 pub use self::tenant::{Kinds, Leased, Tenant};
-use crate::guard::Guard;
-
-/// The default is that of an empty file: a plain TAP.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Card {
-    pub bridge: Option<String>,
-    pub mtu: Option<u16>,
-    pub vlan: Option<u16>,
-    pub isolated: Option<bool>,
-    /// The file has `ADDRESSES`, and so says whether there is to be a guard.
-    pub has_addresses: bool,
-    pub guard: Option<Guard>,
-    /// More arguments for the backend, and their line.
-    pub options: Vec<String>,
-    pub options_line: usize,
-    /// As the variable `RUST_LOG`.
-    pub log_filter: Option<String>,
-}
-
-impl Card {
-    /// Whether the file describes the TAP, which then outlives the backend.
-    pub fn owns_tap(&self) -> bool {
-        self.has_addresses || self.mtu.is_some()
-    }
-}

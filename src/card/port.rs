@@ -8,9 +8,10 @@ use std::time::{Duration, Instant};
 
 use caps::{CapSet, Capability};
 
+use super::error::Error;
 use super::record::has_old_alias;
+use super::settings::Card;
 use super::values::MTUS;
-use super::{Card, Error};
 use crate::netlink::{Kind, Link, Netlink};
 use crate::take_over::SavedCard;
 

@@ -11,7 +11,7 @@ use std::path::Path;
 use nix::unistd::geteuid;
 use serde::{Deserialize, Serialize};
 
-use super::Error;
+use super::error::Error;
 use crate::netlink::Link;
 use crate::take_over::{SavedCard, SavedLease};
 

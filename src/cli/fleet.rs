@@ -100,6 +100,9 @@ pub fn fetch(path: &Path, timeout: Duration) -> Result<Report, String> {
         ),
     })?;
     serde_json::from_slice(&json).map_err(|error| {
-        format!("{shown} sent no statistics ({error}); is it a backend's statistics socket?")
+        format!(
+            "{shown} sent no statistics of this release ({error}); is it a backend's statistics \
+             socket, and has that backend been reloaded since the last upgrade?"
+        )
     })
 }

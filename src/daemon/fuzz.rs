@@ -6,26 +6,27 @@ use std::time::Instant;
 use arbitrary::Unstructured;
 use ciborium::Value;
 
+use super::persist::restore_rates;
 use crate::admin::Answer;
 use crate::fuzzing::{Number, next};
-use crate::rate_limit::{Limits, TokenCache};
-use crate::take_over::{ControlState, DataState};
+use crate::rate_limit::{LimitChanges, Limits, TokenCache};
+use crate::take_over::{self, ControlState, DataState, Half};
 use crate::{vhost, worker};
 
-type Sample = (Value, Answer<ControlState>, Value, DataState, Value);
+type Sample = (Value, Answer<Value>, Value, Value, Value);
 
 /// Variants of the state's enums.
 const NAMES: [&str; 14] = [
-    "Open",
     "Stopped",
-    "Empty",
-    "NoRing",
-    "AtLimit",
     "Slow",
     "Stalled",
     "Off",
-    "no_buffers",
-    "rate_limit",
+    "slow",
+    "stalled",
+    "frames",
+    "segments",
+    "off",
+    "suspended",
     "enabled",
     "disabled",
     "parked",
@@ -93,20 +94,27 @@ pub fn take_over(input: &[u8]) {
     resume(&bytes, &mut input);
 }
 
+fn read(bytes: &[u8]) -> Option<(ControlState, DataState)> {
+    let (_, control, _, data, _): Sample = ciborium::from_reader(bytes).ok()?;
+    let mut control = control.ok()?;
+    let version = take_over::version_of(&mut control).ok()?;
+    let control = take_over::read(version, Half::Control, control).ok()?;
+    Some((control, take_over::read(version, Half::Data, data).ok()?))
+}
+
 fn resume(bytes: &[u8], input: &mut Unstructured<'_>) {
-    let Ok((_, Ok(control), _, data, _)) = ciborium::from_reader::<Sample, _>(bytes) else {
-        return;
-    };
+    let Some((control, data)) = read(bytes) else { return };
 
     let (mut limits, now) = (Limits::default(), Instant::now());
-    control.limits.apply(&mut limits);
+    let [to_guest, from_guest] = control.limits.map(|rates| Some(restore_rates(&rates)));
+    LimitChanges { to_guest, from_guest }.apply(&mut limits);
     for (buckets, debts) in limits.directions().into_iter().zip(&data.debts) {
         buckets.add_debts(debts, now);
         let _ = (buckets.rates().to_string(), TokenCache::new(buckets, now).quota(now));
     }
     match (control.connection, data.pairs.into_iter().next()) {
         (Some(connection), _) if next(input) => vhost::fuzz::resume(&connection, input),
-        (_, Some(snapshot)) => worker::fuzz::resume(snapshot, input),
+        (_, Some(snapshot)) => worker::fuzz::resume(&snapshot, input),
         _ => {}
     }
 }
@@ -119,8 +127,9 @@ mod tests {
     /// Such numbers overflowed the policy's arithmetic.
     #[test]
     fn no_extreme_number_in_the_state_makes_a_worker_panic() {
-        for (node, number) in itertools::iproduct!(0..512, [0, u32::MAX.into(), u64::MAX]) {
-            let (mut sample, mut bytes) = (SAMPLES[2].clone(), Vec::new());
+        let numbers = [0, u16::MAX.into(), u32::MAX.into(), u64::MAX];
+        for (sample, node, number) in itertools::iproduct!(&SAMPLES[1..], 0..512, numbers) {
+            let (mut sample, mut bytes) = (sample.clone(), Vec::new());
             nth(&mut sample, &mut { node }).into_iter().for_each(|value| fill(value, number));
             ciborium::into_writer(&sample, &mut bytes).unwrap();
             resume(&bytes, &mut Unstructured::new(&[]));
@@ -130,7 +139,8 @@ mod tests {
     /// The fair queue took the header's length from such a frame's.
     #[test]
     fn a_state_with_a_frame_that_lacks_its_header_is_refused() {
-        let (.., mut data, _): Sample = SAMPLES[2].deserialized().unwrap();
+        let (.., data, _): Sample = SAMPLES[2].deserialized().unwrap();
+        let mut data: DataState = data.deserialized().unwrap();
         let mut read_with = |len| {
             data.pairs[0].frames = vec![vec![0; len].into()];
             Value::serialized(&data).unwrap().deserialized::<DataState>()

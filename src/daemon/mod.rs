@@ -14,6 +14,7 @@ mod error;
 #[cfg(any(test, fuzzing))]
 pub mod fuzz;
 mod marker_file;
+mod persist;
 mod report;
 mod requests;
 mod sandbox;

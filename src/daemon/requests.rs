@@ -10,7 +10,7 @@ use super::control::Control;
 use super::error::Error;
 use super::take_over::hand_over;
 use crate::admin::{self, Answer, Request};
-use crate::take_over::{Successor, VERSION};
+use crate::take_over::Successor;
 use crate::vhost::{DeviceControl, Scope};
 
 /// Serves the request on `socket`. Breaks if a successor has taken over.
@@ -21,13 +21,13 @@ pub fn serve(control: &mut Control, socket: &UnixStream) -> Result<ControlFlow<(
             changes.apply(&mut control.device.limits);
             Ok(control.resume()?)
         }
-        Ok((Request::TakeOver { version: VERSION.. }, pid)) => {
-            match hand_over(control, &Successor(socket), pid)? {
+        Ok((Request::TakeOver { version }, pid)) => match Successor::accept(socket, version) {
+            Ok(successor) => match hand_over(control, &successor, pid)? {
                 Ok(()) => return Ok(ControlFlow::Break(())),
                 Err(error) => Err(format!("the take-over failed: {error}")),
-            }
-        }
-        Ok(_) => Err(format!("its state has version {VERSION}, which is too new")),
+            },
+            Err(refusal) => Err(refusal),
+        },
         Err(error) => Err(error.to_string()),
     };
     if let Err(cause) = &answer {

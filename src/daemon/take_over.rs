@@ -15,11 +15,14 @@ use super::config::Config;
 use super::control::Control;
 use super::error::Error;
 use super::marker_file::MarkerFile;
+use super::persist::{restore_rates, restore_tap, save_rates, save_tap};
 use super::setup::{self, Parts};
 use super::socket::Sockets;
 use crate::admin::{self, Files};
 use crate::rate_limit::{LimitChanges, Rates};
-use crate::take_over::{ControlState, DataState, Predecessor, Successor, VERSION};
+use crate::take_over::{
+    ControlState, DataState, Predecessor, SavedCounters, SavedDevice, Successor,
+};
 use crate::tap::{Source, Tap};
 use crate::vhost::{Connection, DeviceControl, MAX_REGIONS, Scope};
 
@@ -59,13 +62,15 @@ fn save(control: &Control) -> io::Result<(ControlState, Files)> {
     let mut files = Files::default();
     let connection = control.connection.as_ref();
     let state = ControlState {
-        version: VERSION,
         uptime: control.uptime(),
         sockets: control.sockets.save(&mut files)?,
-        device: control.device.save(&mut files)?,
+        device: SavedDevice {
+            tap: save_tap(control.device.tap(), &mut files)?,
+            counters: SavedCounters::of(&control.device.control_stats()),
+        },
         connection: connection.map(|connection| connection.save(&mut files)).transpose()?,
-        limits: control.device.limits.as_changes(),
-        rate_options: Some(control.options.rates.clone()),
+        limits: control.device.limits.directions().map(|buckets| save_rates(&buckets.rates())),
+        rate_options: control.options.rates.directions().map(|option| option.map(save_rates)),
         card: Some(control.card_state.applied),
     };
     Ok((state, files))
@@ -75,12 +80,12 @@ fn save(control: &Control) -> io::Result<(ControlState, Files)> {
 pub fn take_over(config: &Config, path: &Path, signals: SignalFd) -> Result<Control, Error> {
     // The running backend would not wait for that.
     let bridge = config.card.await_bridge()?;
-    let (predecessor, state, mut files) = Predecessor::ask(path, config.stats_socket.as_deref())?;
+    let (predecessor, state, mut files) = Predecessor::ask(path)?;
     let marker =
         MarkerFile::beside([path].into_iter().chain(config.stats_socket.as_deref()), false)?;
     let sockets = Sockets::restore(&state.sockets, &mut files, path, predecessor.user, marker)
         .map_err(admin::Error::Io)?;
-    let mut tap = Tap::restore(&state.device.tap, &mut files, config.backpressure)?;
+    let mut tap = restore_tap(&state.device.tap, &mut files, config.backpressure)?;
     check_same_device(config, &tap)?;
     let planned = PlannedCard::new(config, bridge, &tap, Some(path), state.card)?;
     let (settings, card) = setup::resolve(config, &tap, setup::engine(config, &tap)?)?;
@@ -107,7 +112,7 @@ pub fn take_over(config: &Config, path: &Path, signals: SignalFd) -> Result<Cont
     // From here to `resume`, no frame moves.
     let mut data = predecessor.receive_data_state()?;
     let leases = std::mem::take(&mut data.leases);
-    restore_data(&mut control, data, &state.limits)?;
+    restore_data(&mut control, data, &state)?;
     // Later, a signal would end the only backend that is left.
     if control.has_signal() {
         return Err(Error::Interrupted);
@@ -117,7 +122,7 @@ pub fn take_over(config: &Config, path: &Path, signals: SignalFd) -> Result<Cont
     port.apply();
     control.card_state.write_record(&leases);
     control.earlier_uptime = state.uptime;
-    control.device.take_ownership(state.device, config.sndbuf);
+    control.device.take_ownership(state.device.counters.restore(), config.sndbuf);
     control.resume()?;
     // There need not be anyone who reads it.
     let _ = writeln!(io::stdout(), "{}", std::process::id());
@@ -137,14 +142,14 @@ fn check_same_device(config: &Config, tap: &Tap) -> Result<(), Error> {
 }
 
 /// The limits in force stay, since `set` may have chosen them. Only an option that differs from the
-/// predecessor's own replaces them, or one that a card's file no longer has. Version 1 does not say what its own were.
+/// predecessor's own replaces them, or one that a card's file no longer has.
 fn choose_rates(config: &Config, state: &ControlState) -> LimitChanges {
     let choose = |direction: usize, name: &str| {
-        let in_force = state.limits.directions()[direction].cloned().unwrap_or_default();
-        let earlier = state.rate_options.as_ref().and_then(|own| own.directions()[direction]);
+        let in_force = restore_rates(&state.limits[direction]);
+        let earlier = state.rate_options[direction].as_deref().map(restore_rates);
         match config.rates.directions()[direction] {
             Some(option) if *option == in_force => {}
-            Some(option) if Some(option) != earlier => {
+            Some(option) if Some(option) != earlier.as_ref() => {
                 log::info!("{name} {option} is new, and replaces the limit {in_force}");
                 return option.clone();
             }
@@ -164,17 +169,12 @@ fn choose_rates(config: &Config, state: &ControlState) -> LimitChanges {
     LimitChanges { to_guest: Some(to_guest), from_guest: Some(from_guest) }
 }
 
-/// `limits` are the predecessor's. As with `set`, another rate starts without a debt.
-fn restore_data(
-    control: &mut Control,
-    state: DataState,
-    limits: &LimitChanges,
-) -> Result<(), Error> {
-    control.device.restore_snapshot(state.pairs)?;
-    let earlier = limits.directions().into_iter().zip(state.debts);
-    for (buckets, (rates, debts)) in control.device.limits.directions().into_iter().zip(earlier) {
-        if rates == Some(&buckets.rates()) {
-            buckets.add_debts(&debts, Instant::now());
+/// As with `set`, another rate than the predecessor's starts without a debt.
+fn restore_data(control: &mut Control, data: DataState, state: &ControlState) -> Result<(), Error> {
+    control.device.restore_snapshot(data.pairs)?;
+    for (direction, buckets) in control.device.limits.directions().into_iter().enumerate() {
+        if restore_rates(&state.limits[direction]) == buckets.rates() {
+            buckets.add_debts(&data.debts[direction], Instant::now());
         }
     }
     Ok(())

@@ -8,9 +8,8 @@ use std::time::Duration;
 use etherparse::{LinkSlice, NetSlice, SlicedPacket, TransportSlice};
 
 use super::addresses::{Address, Mac, Own};
-use super::ipv4::TRANSPORT_START;
 use super::offloads;
-use super::types::{Bytes, LeaseBound, Pass, Refusal, Verdict, field, refuse};
+use super::types::{Bytes, LeaseBound, Pass, Refusal, TRANSPORT_START, Verdict, field, refuse};
 use crate::packet::Header;
 use crate::stats::DropReason::{DhcpServer, ForgedIpv4, OtherProtocol};
 

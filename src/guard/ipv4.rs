@@ -5,7 +5,7 @@ use std::net::Ipv4Addr;
 use etherparse::IpNumber;
 
 use super::addresses::{Address, Own};
-use super::types::{Bytes, Pass, Refusal, Verdict, field, refuse};
+use super::types::{Bytes, Pass, Refusal, TRANSPORT_START, Verdict, field, refuse};
 use super::{dhcp, offloads};
 use crate::packet::{Header, Offloads};
 use crate::stats::DropReason::{DhcpServer, ForgedArp, ForgedIpv4, OtherProtocol, Router};
@@ -13,8 +13,6 @@ use crate::stats::DropReason::{DhcpServer, ForgedArp, ForgedIpv4, OtherProtocol,
 const HEADER_LEN: usize = 20;
 const MORE_FRAGMENTS: u16 = 0x2000;
 const FRAGMENT_OFFSET: u16 = 0x1fff;
-/// It has the ports, or the type of an ICMP message. RFC 1858: a first fragment must hold as much.
-pub(super) const TRANSPORT_START: usize = 8;
 /// No protocol has this number.
 pub(super) const RESERVED: IpNumber = IpNumber(255);
 /// RFC 792 and RFC 1256.

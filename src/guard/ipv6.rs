@@ -5,9 +5,9 @@ use std::net::Ipv6Addr;
 use etherparse::IpNumber;
 
 use super::addresses::{Address, Own};
-use super::ipv4::{RESERVED, TRANSPORT_START};
+use super::ipv4::RESERVED;
 use super::offloads;
-use super::types::{Bytes, Pass, Refusal, Verdict, field, refuse};
+use super::types::{Bytes, Pass, Refusal, TRANSPORT_START, Verdict, field, refuse};
 use crate::packet::{Header, Offloads};
 use crate::stats::DropReason::{DhcpServer, ForgedIpv6, ForgedNeighbour, OtherProtocol, Router};
 

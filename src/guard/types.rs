@@ -6,6 +6,10 @@ use super::addresses::{Address, Mac};
 use crate::packet::Header;
 use crate::stats::DropReason;
 
+/// The start of a transport header has the ports, or the type of an ICMP message. RFC 1858: a first
+/// fragment must hold as much.
+pub(super) const TRANSPORT_START: usize = 8;
+
 /// A frame from the guest.
 #[derive(Clone, Copy, Debug)]
 pub struct Frame<'h> {

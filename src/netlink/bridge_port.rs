@@ -9,7 +9,7 @@ use netlink_packet_route::link::{
 };
 use netlink_packet_route::{AddressFamily, RouteNetlinkMessage as Message};
 
-use super::{Netlink, link_message};
+use super::socket::{Netlink, link_message};
 
 const LAST_VLAN: u16 = 4094;
 

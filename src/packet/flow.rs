@@ -7,7 +7,6 @@ use std::hash::{BuildHasher, Hash, Hasher, RandomState};
 use std::ops::RangeInclusive;
 
 use etherparse::{EtherType, IpNumber};
-use serde::{Deserialize, Serialize};
 
 use super::network::{IPV6_EXTENSIONS, PPP_IPV4, PPP_IPV6, PPPOE_LEN, PPPOE_SESSION, VLAN};
 
@@ -20,7 +19,7 @@ const MPLS: [EtherType; 2] = [EtherType(0x8847), EtherType(0x8848)];
 const BRIDGED: EtherType = EtherType(0x6558);
 
 /// A fact about the big-endian word at `offset`: its bits in `mask` are `value`, or they are not.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Check {
     pub offset: u32,
     pub mask: u32,
@@ -35,7 +34,7 @@ impl Check {
 }
 
 /// What all frames of one flow have in common, and no other frame has.
-#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Signature {
     pub lens: RangeInclusive<u32>,
     pub checks: Vec<Check>,
@@ -51,7 +50,7 @@ impl Signature {
 }
 
 /// A flow, of which the kernel should keep only a random part.
-#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Sampling {
     pub signature: Signature,
     /// Out of [`Sampling::ALL`].

@@ -11,37 +11,7 @@ use super::token_bucket::Bucket;
 
 /// The limits of one direction, of which the tightest holds. There may be none.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(from = "StoredRates", into = "StoredRates")]
 pub struct Rates(pub Vec<Rate>);
-
-/// Earlier releases know the first two forms, and so get those wherever they will do.
-#[derive(Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-enum StoredRates {
-    Off,
-    Limit(Rate),
-    Limits(Vec<Rate>),
-}
-
-impl From<StoredRates> for Rates {
-    fn from(stored: StoredRates) -> Self {
-        Self(match stored {
-            StoredRates::Off => Vec::new(),
-            StoredRates::Limit(rate) => vec![rate],
-            StoredRates::Limits(rates) => rates,
-        })
-    }
-}
-
-impl From<Rates> for StoredRates {
-    fn from(Rates(rates): Rates) -> Self {
-        match rates[..] {
-            [] => Self::Off,
-            [rate] => Self::Limit(rate),
-            _ => Self::Limits(rates),
-        }
-    }
-}
 
 impl Display for Rates {
     fn fmt(&self, out: &mut Formatter<'_>) -> fmt::Result {

@@ -90,6 +90,15 @@ impl Traffic {
         }
     }
 
+    /// The larger of the two, in each unit.
+    pub fn max(self, other: Self) -> Self {
+        Self {
+            frames: self.frames.max(other.frames),
+            bytes: self.bytes.max(other.bytes),
+            segments: self.segments.max(other.segments),
+        }
+    }
+
     /// Whether it has used up `quota`, in any unit.
     pub fn reaches(self, quota: Self) -> bool {
         self.frames >= quota.frames || self.bytes >= quota.bytes || self.segments >= quota.segments

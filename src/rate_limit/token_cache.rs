@@ -68,8 +68,10 @@ impl TokenCache {
 
     /// A debt goes to the bucket at once, so that it outlives the cache, and idle time pays it.
     pub fn spend(&mut self, traffic: Traffic, now: Instant) {
-        for Reservation { bucket, tokens, due } in self.0.iter_mut().filter(|_| traffic.frames > 0)
-        {
+        if traffic.frames == 0 {
+            return;
+        }
+        for Reservation { bucket, tokens, due } in &mut self.0 {
             let units = match bucket.rate.unit {
                 Unit::Bits => 8 * traffic.bytes,
                 Unit::Frames => traffic.frames,

@@ -31,12 +31,12 @@ pub struct DeviceMemory {
 }
 
 impl DeviceMemory {
-    pub fn can_miss(&self) -> bool {
+    pub(super) fn can_miss(&self) -> bool {
         self.iotlb.is_some() || self.postcopy
     }
 
-    /// A worker holds this from `Ring::refresh` until it has last used a buffer.
-    pub fn lock_for_use(&self) -> Option<RwLockReadGuard<'_, ()>> {
+    /// A worker holds this from `Ring::begin_turn` until it has last used a buffer.
+    pub(super) fn lock_for_use(&self) -> Option<RwLockReadGuard<'_, ()>> {
         self.iotlb.as_deref().map(Iotlb::lock_for_use)
     }
 }
@@ -103,7 +103,10 @@ impl<'a> AddressSpace<'a> {
 
     #[cold]
     fn enter_region(&mut self, address: u64) -> Option<GuestSlice<'a>> {
-        self.recent = self.region(address).filter(|_| !self.memory.can_miss())?;
+        if self.memory.can_miss() {
+            return None;
+        }
+        self.recent = self.region(address)?;
         Some(self.recent)
     }
 

@@ -3,6 +3,7 @@
 use std::fs::File;
 use std::io::Write;
 
+use nix::sys::eventfd::EventFd;
 use vhost_user_backend::VringState;
 use virtio_queue::QueueT;
 
@@ -11,7 +12,7 @@ use super::chain::{Access, ChainError};
 use super::dirty::DirtyLog;
 use super::misses::Misses;
 use crate::logging::LogLimiter;
-use crate::stats::QueueStats;
+use crate::stats::{Counter, QueueStats};
 
 /// Why a ring is put out of service.
 #[derive(Clone, Copy, Debug, thiserror::Error)]
@@ -28,11 +29,21 @@ pub(super) enum Fault {
     Unanswered(u64),
 }
 
+/// Whom a worker's ring tells of its misses.
+#[derive(Clone, Copy)]
+pub struct MissReport<'a> {
+    /// Wakes the control thread, which has them resolved.
+    pub control_event: &'a EventFd,
+    pub blocked_ns: &'a Counter,
+}
+
 #[derive(Clone, Copy)]
 pub struct Context<'a> {
     pub name: &'static str,
     pub memory: &'a DeviceMemory,
     pub misses: &'a Misses,
+    /// The control thread's own ring needs none.
+    pub miss_report: Option<MissReport<'a>>,
     pub access: Access,
     /// The dirty log, and the address under which the used ring appears in it.
     pub log: Option<(&'a DirtyLog, u64)>,
@@ -53,9 +64,21 @@ impl Context<'_> {
         }
     }
 
+    pub(super) fn set_blocked(&self, blocked: bool) {
+        let waited = self.misses.set_blocked(blocked);
+        let Some(report) = self.miss_report else { return };
+        report.blocked_ns.add_time(waited);
+        if self.misses.has_new() {
+            // A descriptor that is full has a wake-up pending.
+            let _ = report.control_event.write(1);
+        }
+    }
+
     /// Fails a ring one of whose misses the control thread has given up.
     pub(super) fn check_misses(&self, vring: &mut VringState) {
-        if let Some(address) = self.misses.take_unanswered().filter(|_| vring.get_queue().ready()) {
+        if let Some(address) = self.misses.take_unanswered()
+            && vring.get_queue().ready()
+        {
             self.fail(vring, Fault::Unanswered(address));
         }
     }

@@ -7,7 +7,7 @@
 use std::fs::File;
 use std::io::Write;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use vm_memory::Permissions;
 
@@ -48,6 +48,8 @@ struct State {
     pending: Vec<(Miss, Stage)>,
     wants_kick: bool,
     wait: Wait,
+    /// While the ring is blocked, the time up to which that has been counted.
+    counted_until: Option<Instant>,
 }
 
 /// The misses of one ring, from its start to its next stop.
@@ -88,14 +90,18 @@ impl Misses {
         matches!(self.state().wait, Wait::Blocked(_))
     }
 
-    /// The wait goes on until it has once been unblocked, whatever it misses meanwhile.
-    pub(super) fn set_blocked(&self, blocked: bool) {
+    /// The wait goes on until it has once been unblocked, whatever it misses meanwhile. Returns
+    /// for how long the ring has waited since the last call.
+    pub(super) fn set_blocked(&self, blocked: bool) -> Duration {
         let mut state = self.state();
+        let waited = state.counted_until.map_or(Duration::ZERO, |since| since.elapsed());
+        state.counted_until = blocked.then(Instant::now);
         state.wait = match (state.wait, blocked) {
             (Wait::None | Wait::Failed, true) => Wait::Blocked(None),
             (Wait::Blocked(_), false) => Wait::None,
             (unchanged, _) => unchanged,
         };
+        waited
     }
 
     /// The address for want of which the ring must now go out of service.
@@ -107,7 +113,7 @@ impl Misses {
     }
 
     /// Whether the control thread has yet to hear of a miss, or of the wait.
-    pub fn has_new(&self) -> bool {
+    pub(super) fn has_new(&self) -> bool {
         let state = self.state();
         state.wait == Wait::Blocked(None)
             || state.pending.iter().any(|(_, stage)| *stage == Stage::New)
@@ -151,7 +157,10 @@ impl Misses {
     /// Since when the ring has been blocked. With `restart`, that counts from `now`.
     pub fn blocked_since(&self, now: Instant, restart: bool) -> Option<Instant> {
         let Wait::Blocked(since) = &mut self.state().wait else { return None };
-        Some(*since.insert(since.filter(|_| !restart).unwrap_or(now)))
+        if restart {
+            *since = None;
+        }
+        Some(*since.get_or_insert(now))
     }
 
     /// Has the ring put itself out of service, if it is blocked and lacks a translation.
@@ -170,7 +179,7 @@ impl Misses {
     fn wake(&self, mut state: MutexGuard<'_, State>) {
         let wanted = std::mem::take(&mut state.wants_kick);
         drop(state);
-        if let Some(mut kick) = self.kick.as_deref().filter(|_| wanted) {
+        if wanted && let Some(mut kick) = self.kick.as_deref() {
             // A descriptor that is full has a kick pending.
             let _ = kick.write(&1_u64.to_ne_bytes());
         }

@@ -22,12 +22,12 @@ mod queue;
 pub use address_space::DeviceMemory;
 pub use chain::{Access, Chain, MAX_DESCRIPTORS, Single};
 pub use commands::CommandRing;
-pub use context::Context;
+pub use context::{Context, MissReport};
 pub use dirty::DirtyLog;
 pub use iotlb::Iotlb;
 pub use layout::area_lens;
 pub use misses::{Miss, Misses};
-pub use queue::Ring;
+pub use queue::{Closed, Ring};
 
 #[cfg(test)]
 pub mod tests;

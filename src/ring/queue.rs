@@ -6,11 +6,11 @@
 //! [`Ring::complete_singles`]. Whatever is unusual or wrong is left to the first.
 //!
 //! Chains come strictly in order, so one whose memory cannot be reached yet *blocks* the ring. It
-//! then looks empty until [`Ring::refresh`] finds that the miss has been resolved.
+//! then looks empty until [`Ring::begin_turn`] finds that the miss has been resolved.
 
 use std::collections::VecDeque;
+use std::sync::RwLockReadGuard;
 use std::sync::atomic::{AtomicU16, Ordering};
-use std::task::Poll;
 
 use vhost_user_backend::VringState;
 use virtio_queue::QueueT;
@@ -31,6 +31,15 @@ const MAX_HELD_SLICES: usize = 8192;
 /// A miss costs a trip to the front end, so those of this many chains are asked for together.
 const LOOK_AHEAD: u16 = 32;
 
+/// Why a ring has not opened.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Closed {
+    /// It has not been started, or is out of service.
+    Stopped,
+    /// Its own areas cannot be reached yet. It gets a kick when that may have changed.
+    Pending,
+}
+
 /// After a fault it yields no further chain.
 pub struct Ring<'a> {
     vring: &'a mut VringState,
@@ -50,11 +59,10 @@ pub struct Ring<'a> {
 }
 
 impl<'a> Ring<'a> {
-    /// It is pending while its own areas cannot be reached, and `None` if it is out of service.
-    pub fn open(vring: &'a mut VringState, context: Context<'a>) -> Poll<Option<Self>> {
+    pub fn open(vring: &'a mut VringState, context: Context<'a>) -> Result<Self, Closed> {
         context.check_misses(vring);
         if !vring.get_queue().ready() {
-            return Poll::Ready(None);
+            return Err(Closed::Stopped);
         }
         let (size, mut space) =
             (vring.get_queue().size(), AddressSpace::new(context.memory, context.misses));
@@ -62,17 +70,17 @@ impl<'a> Ring<'a> {
             match Layout::find(vring.get_queue(), &context.memory.regions, &mut space) {
                 Ok(layout) => layout,
                 Err(Unreachable::Miss) => {
-                    context.misses.set_blocked(true);
-                    return Poll::Pending;
+                    context.set_blocked(true);
+                    return Err(Closed::Pending);
                 }
                 Err(Unreachable::OutsideMemory) => {
                     context.fail(vring, Fault::Layout);
-                    return Poll::Ready(None);
+                    return Err(Closed::Stopped);
                 }
             };
         // Front ends differ in the base that they send, and the used index is always right.
         let next_used = notifications.used.index.load(Ordering::Acquire);
-        Poll::Ready(Some(Self {
+        Ok(Self {
             walker: Walker { space, access: context.access, table, areas },
             vring,
             context,
@@ -86,25 +94,49 @@ impl<'a> Ring<'a> {
             published: next_used,
             kick_requested: true,
             blocked: false,
-        }))
+        })
     }
 
-    /// Where memory can miss, each turn starts with this. The translations of the chains that it
-    /// holds may have gone, and those of the one that blocks it may have come.
+    /// Each of a worker's turns starts with this. The buffers stay valid until the result is dropped.
+    #[inline]
+    pub fn begin_turn(&mut self) -> Option<RwLockReadGuard<'a, ()>> {
+        if !self.context.memory.can_miss() {
+            return None;
+        }
+        let translations = self.context.memory.lock_for_use();
+        self.refresh();
+        translations
+    }
+
+    /// The translations of the chains that it holds may have gone, and those of the one that blocks
+    /// it may have come.
     #[cold]
-    pub fn refresh(&mut self) {
+    pub(super) fn refresh(&mut self) {
         let was_blocked = std::mem::take(&mut self.blocked) || self.context.misses.is_blocked();
         let count = self.chains.len() + usize::from(was_blocked);
         self.chains.clear();
         self.slices.clear();
         self.context.check_misses(self.vring);
         self.pop(count);
-        self.context.misses.set_blocked(self.blocked);
+        self.context.set_blocked(self.blocked);
     }
 
     /// Whether the next chain waits for its memory. A kick will come when that may have changed.
     pub fn is_blocked(&self) -> bool {
         self.blocked
+    }
+
+    /// False after a fault.
+    pub fn is_in_service(&self) -> bool {
+        self.vring.get_queue().ready()
+    }
+
+    /// Counts a kick, and returns true, unless that can be the control thread's.
+    pub fn count_kick(&self) -> bool {
+        if !self.blocked {
+            self.context.stats.kicks.add(1);
+        }
+        !self.blocked
     }
 
     pub fn size(&self) -> u16 {
@@ -147,7 +179,7 @@ impl<'a> Ring<'a> {
     }
 
     fn is_open(&self) -> bool {
-        self.vring.get_queue().ready() && !self.blocked
+        self.is_in_service() && !self.blocked
     }
 
     fn try_pop(&mut self, count: usize) -> Result<(), Fault> {
@@ -183,13 +215,13 @@ impl<'a> Ring<'a> {
     #[cold]
     fn block(&mut self) {
         self.blocked = true;
-        self.context.misses.set_blocked(true);
         let (next, mut unused) = (self.next_avail(), VecDeque::new());
         let count = self.avail_index().wrapping_sub(next).min(LOOK_AHEAD);
         for ahead in (1..count).take_while(|_| !self.context.misses.is_full()) {
             let _ = self.walker.walk(self.head(next.wrapping_add(ahead)), &mut unused);
             unused.clear();
         }
+        self.context.set_blocked(true);
     }
 
     #[inline]

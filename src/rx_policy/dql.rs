@@ -6,11 +6,9 @@
 
 use std::time::Duration;
 
-use serde::{Deserialize, Serialize};
-
-use super::bounds;
 use super::drain_rate::DrainRate;
-use super::types::{LimitMode, Progress};
+use super::timers::{Time, Timer, TimerTable};
+use super::types::LimitMode;
 
 /// One batch, which is also what Linux's driver takes in one poll.
 const START: usize = 64;
@@ -22,92 +20,84 @@ const MARGIN: Duration = Duration::from_micros(400);
 const SLACK_HOLD_TIME: Duration = Duration::from_millis(10);
 
 /// The limit of one RX ring, from its start to its next stop.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Dql {
-    mode: LimitMode,
+    pub(super) mode: LimitMode,
     ring_size: usize,
     limit: usize,
-    in_ring: usize,
-    /// The least slack since the limit last changed, and the time until it counts.
-    slack: Option<(usize, Duration)>,
+    /// The least slack since the limit last changed. It counts once [`Timer::Slack`] has expired.
+    least_slack: Option<usize>,
 }
 
 impl Dql {
     pub fn new(mode: LimitMode, ring_size: usize) -> Self {
-        let mut dql = Self { mode, ring_size, ..Self::default() };
+        let mut dql = Self { mode, ring_size, limit: 0, least_slack: None };
         dql.set_limit(if mode == LimitMode::Auto { START } else { 0 });
         dql
     }
 
-    pub fn is_plausible(&self) -> bool {
-        let slack = self.slack.map_or(0, |(slack, _)| slack);
-        bounds::counts([self.ring_size, self.limit, self.in_ring, slack])
-    }
-
-    pub fn set_mode(&mut self, mode: LimitMode) {
-        *self = Self { in_ring: self.in_ring, ..Self::new(mode, self.ring_size) };
-    }
-
     /// The highest limit exceeds the ring's size, so that it never holds back a driver that refills
     /// only when its whole ring is used.
-    fn set_limit(&mut self, limit: usize) {
-        let floor =
-            if let LimitMode::Fixed(frames) = self.mode { frames.get().into() } else { MIN };
-        (self.limit, self.slack) = (limit.max(floor).min(self.ring_size + START), None);
+    pub fn set_limit(&mut self, limit: usize) {
+        let floor = match self.mode {
+            LimitMode::Fixed(frames) => frames.get().into(),
+            LimitMode::Auto | LimitMode::Off => MIN,
+        };
+        self.limit = limit.max(floor).min(self.ring_size + START);
+        self.least_slack = None;
     }
 
     pub fn limit(&self) -> Option<usize> {
-        (self.mode != LimitMode::Off && self.ring_size > 0).then_some(self.limit)
+        (self.mode != LimitMode::Off).then_some(self.limit)
     }
 
-    /// How many more frames the guest may be given.
-    pub fn room(&self) -> usize {
-        self.limit().map_or(usize::MAX, |limit| limit.saturating_sub(self.in_ring))
+    /// How many more frames a guest may be given that has so many `in_ring`.
+    pub fn room(&self, in_ring: usize) -> usize {
+        self.limit().map_or(usize::MAX, |limit| limit.saturating_sub(in_ring))
     }
 
-    /// How many frames the guest must take before a quarter of the limit is free.
-    pub fn awaited(&self) -> usize {
-        self.limit().map_or(0, |limit| (self.in_ring + limit.div_ceil(4)).saturating_sub(limit))
+    /// How many of those it must take before a quarter of the limit is free.
+    pub fn awaited(&self, in_ring: usize) -> usize {
+        self.limit().map_or(0, |limit| (in_ring + limit.div_ceil(4)).saturating_sub(limit))
     }
 
-    pub fn is_starved(&self) -> bool {
-        self.in_ring == 0
+    /// The guest has taken every frame. A fixed limit that had to grow is no longer needed.
+    pub fn on_caught_up(&mut self) {
+        if let LimitMode::Fixed(frames) = self.mode {
+            self.set_limit(frames.get().into());
+        }
     }
 
-    pub fn advance(&mut self, elapsed: Duration) {
-        self.slack.iter_mut().for_each(|(_, left)| *left = left.saturating_sub(elapsed));
-    }
-
-    pub fn delivered(&mut self, frames: usize) {
-        self.in_ring += frames;
-    }
-
-    /// Adapts to the guest's progress. While frames are held back, `queued` is how many of them are
-    /// within the limit, and lack only buffers.
-    pub fn consumed(&mut self, progress: Progress, queued: Option<usize>, drain_rate: DrainRate) {
-        self.in_ring = self.in_ring.saturating_sub(progress.consumed);
-        match (queued.map(|queued| self.in_ring + queued), self.mode) {
-            (_, LimitMode::Fixed(_)) if progress.caught_up => self.set_limit(0),
-            (Some(0), LimitMode::Auto) => self.set_limit((3 * self.limit).div_ceil(2)),
-            (Some(slack), _) => self.follow_slack(slack, drain_rate),
-            (None, _) => {}
+    /// The guest has taken frames while others were held back. It had `slack` more to go on with.
+    pub fn on_consumed(
+        &mut self,
+        now: Time,
+        slack: usize,
+        drain_rate: DrainRate,
+        timers: &mut TimerTable,
+    ) {
+        if slack == 0 && self.mode == LimitMode::Auto {
+            self.set_limit((3 * self.limit).div_ceil(2));
+            return;
+        }
+        let Some(least) = self.least_slack else {
+            self.least_slack = Some(slack);
+            timers.set(Timer::Slack, now + SLACK_HOLD_TIME);
+            return;
+        };
+        let least = least.min(slack);
+        self.least_slack = Some(least);
+        if !timers.is_running(Timer::Slack) {
+            let needed = drain_rate.frames_in(MARGIN) + 1;
+            let lack = if self.mode == LimitMode::Auto { needed.saturating_sub(least) } else { 0 };
+            let excess = least.saturating_sub(needed);
+            self.set_limit(self.limit.saturating_add(lack).saturating_sub(excess.div_ceil(2)));
         }
     }
 
     /// The guest has long taken no frame. Its driver may wait for more before it refills, so at
     /// least one more must pass.
-    pub fn grow_for_refill(&mut self) {
-        self.set_limit((3 * self.limit.max(self.in_ring)).div_ceil(2));
-    }
-
-    fn follow_slack(&mut self, slack: usize, drain_rate: DrainRate) {
-        let (least, left) = self.slack.get_or_insert((slack, SLACK_HOLD_TIME));
-        *least = slack.min(*least);
-        if left.is_zero() {
-            let (least, needed) = (*least, drain_rate.frames_in(MARGIN) + 1);
-            let lack = if self.mode == LimitMode::Auto { needed.saturating_sub(least) } else { 0 };
-            let excess = least.saturating_sub(needed);
-            self.set_limit(self.limit.saturating_add(lack).saturating_sub(excess.div_ceil(2)));
-        }
+    pub fn grow_for_refill(&mut self, in_ring: usize) {
+        self.set_limit((3 * self.limit.max(in_ring)).div_ceil(2));
     }
 }

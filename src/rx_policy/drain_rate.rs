@@ -2,39 +2,43 @@
 
 use std::time::Duration;
 
-use serde::{Deserialize, Serialize};
-
-use super::bounds;
+use super::timers::Time;
 
 /// A longer gap is a pause or a stall, and says nothing more about the rate.
 pub const LONGEST_GAP: Duration = Duration::from_millis(100);
 /// The averages follow about this many signs of progress, as TCP's smoothed RTT does.
-const SAMPLES: u32 = 8;
+const SAMPLES: u64 = 8;
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub struct DrainRate {
-    /// The guest's time since it last took a frame, and whether delivery has stopped for it since.
-    gap: Duration,
+    /// Since when the guest has had frames on offer, and has taken none.
+    gap_start: Option<Time>,
+    /// Delivery has had to wait for the guest in that gap, which makes the gap a sample.
     congested: bool,
     /// Moving averages over the signs of progress: the gap, and the frames taken.
-    interval_ns: u64,
-    milliframes: u64,
+    pub(super) interval_ns: u64,
+    pub(super) milliframes: u64,
 }
 
 impl DrainRate {
-    pub fn is_plausible(&self) -> bool {
-        self.gap.max(self.interval()) <= LONGEST_GAP && bounds::counts([self.milliframes])
-    }
-
-    pub fn advance(&mut self, elapsed: Duration, congested: bool) {
-        self.gap = (self.gap + elapsed).min(LONGEST_GAP);
+    /// There are frames for the guest. It is `congested` if they wait for it.
+    pub fn on_offer(&mut self, now: Time, congested: bool) {
+        self.gap_start.get_or_insert(now);
         self.congested |= congested;
     }
 
-    pub fn consumed(&mut self, frames: usize) {
-        let gap = std::mem::take(&mut self.gap);
-        if std::mem::take(&mut self.congested) {
-            let blend = |mean, new| (mean * u64::from(SAMPLES - 1) + new) / u64::from(SAMPLES);
+    /// There are none, or they wait for something else than the guest.
+    pub fn on_lull(&mut self) {
+        self.gap_start = None;
+        self.congested = false;
+    }
+
+    pub fn on_consumed(&mut self, now: Time, frames: usize) {
+        if let Some(start) = self.gap_start.take()
+            && std::mem::take(&mut self.congested)
+        {
+            let blend = |mean, new| (mean * (SAMPLES - 1) + new) / SAMPLES;
+            let gap = (now - start).min(LONGEST_GAP);
             self.interval_ns = blend(self.interval_ns, gap.subsec_nanos().into());
             self.milliframes = blend(self.milliframes, 1000 * frames as u64);
         }

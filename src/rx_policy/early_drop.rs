@@ -6,10 +6,8 @@
 
 use std::time::Duration;
 
-use serde::{Deserialize, Serialize};
-
-use super::bounds;
-use super::hold_down::HOLD_DOWN;
+use super::timers::{HOLD_DOWN, Time, Timer, TimerTable};
+use super::types::WaitingReport;
 use crate::aqm::{FlowLoad, FlowLoads};
 use crate::packet::{Sampling, Signature};
 
@@ -18,18 +16,22 @@ const PERIOD: Duration = Duration::from_millis(20);
 /// However slow the guest is, this many frames may pass in a period: enough to measure a rate.
 const LEAST_FRAMES: u64 = 16;
 
-#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Flood {
     pub sampling: Sampling,
     /// In this period.
     load: FlowLoad,
     /// What the guest took of it in the last period.
-    served: u64,
-    /// For how much longer it is counted if none of it is dropped.
-    hold_down: Duration,
+    pub(super) served: u64,
+    /// When it was found, or last had frames dropped. It is watched for [`HOLD_DOWN`] after that.
+    active_at: Time,
 }
 
 impl Flood {
+    pub(super) fn new(now: Time, sampling: Sampling, served: u64) -> Self {
+        Self { sampling, load: FlowLoad::default(), served, active_at: now }
+    }
+
     /// Its flow, and the most of its frames that should stay in the fair queue.
     pub fn watch(&self) -> (&Signature, u64) {
         (&self.sampling.signature, if self.sampling.drops() { 2 * self.wanted() } else { u64::MAX })
@@ -39,7 +41,7 @@ impl Flood {
         (self.served * 6 / 5).max(LEAST_FRAMES)
     }
 
-    fn review(&mut self, elapsed: Duration) {
+    fn review(&mut self, now: Time, elapsed: Duration) {
         let per_period = |frames: u64| {
             let scaled = u128::from(frames) * PERIOD.as_micros() / elapsed.as_micros();
             u64::try_from(scaled).unwrap_or(frames)
@@ -54,57 +56,60 @@ impl Flood {
         let least = if backlog == 0 { 2 * old } else { 1 };
         self.sampling.keep =
             u32::try_from(fitting).unwrap_or(u32::MAX).clamp(least, 4 * old).min(Sampling::ALL);
-        self.hold_down =
-            if self.sampling.drops() { HOLD_DOWN } else { self.hold_down.saturating_sub(elapsed) };
+        if self.sampling.drops() {
+            self.active_at = now;
+        }
     }
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Floods {
     list: Vec<Flood>,
-    since_review: Duration,
+    period_start: Time,
 }
 
 impl Floods {
-    pub fn is_plausible(&self) -> bool {
-        let is_plausible = |Flood { sampling, load, served, .. }: &Flood| {
-            (1..=Sampling::ALL).contains(&sampling.keep)
-                && bounds::counts([load.arrived, load.served, *served])
-        };
-        self.list.len() <= FlowLoads::default().len()
-            && self.list.iter().all(is_plausible)
-            && bounds::times([self.since_review])
-    }
-
     pub fn list(&self) -> &[Flood] {
         &self.list
     }
 
-    pub fn complete(&mut self, loads: &FlowLoads, overflowed: Option<Signature>) {
-        for (Flood { load, .. }, new) in self.list.iter_mut().zip(loads) {
-            let (arrived, served) = (load.arrived + new.arrived, load.served + new.served);
-            *load = FlowLoad { arrived, served, backlog: new.backlog };
+    /// Watches one more flow, if it is new and the fair queue can count it.
+    pub fn add(&mut self, now: Time, flood: Flood, timers: &mut TimerTable) {
+        let signature = &flood.sampling.signature;
+        let is_known = self.list.iter().any(|known| known.sampling.signature == *signature);
+        if is_known || self.list.len() == FlowLoads::default().len() {
+            return;
         }
-        if let Some(signature) = overflowed.filter(|_| self.list.len() < loads.len())
-            && self.list.iter().all(|flood| flood.sampling.signature != signature)
-        {
-            let (sampling, load) =
-                (Sampling { signature, keep: Sampling::ALL }, FlowLoad::default());
-            self.list.push(Flood { sampling, load, served: 0, hold_down: HOLD_DOWN });
+        if self.list.is_empty() {
+            self.begin_period(now, timers);
+        }
+        self.list.push(flood);
+    }
+
+    pub fn on_report(&mut self, now: Time, report: &WaitingReport, timers: &mut TimerTable) {
+        for (flood, new) in self.list.iter_mut().zip(&report.floods) {
+            flood.load.arrived += new.arrived;
+            flood.load.served += new.served;
+            flood.load.backlog = new.backlog;
+        }
+        if let Some(signature) = report.overflowed.clone() {
+            self.add(now, Flood::new(now, Sampling { signature, keep: Sampling::ALL }, 0), timers);
         }
     }
 
-    pub fn advance(&mut self, elapsed: Duration) {
-        self.since_review += if self.list.is_empty() { Duration::ZERO } else { elapsed };
-        if self.since_review >= PERIOD {
-            let elapsed = std::mem::take(&mut self.since_review);
-            self.list.iter_mut().for_each(|flood| flood.review(elapsed));
-            self.list.retain(|flood| !flood.hold_down.is_zero());
+    /// [`Timer::FloodReview`] has expired.
+    pub fn review(&mut self, now: Time, timers: &mut TimerTable) {
+        for flood in &mut self.list {
+            flood.review(now, now - self.period_start);
+        }
+        self.list.retain(|flood| now - flood.active_at < HOLD_DOWN);
+        if !self.list.is_empty() {
+            self.begin_period(now, timers);
         }
     }
 
-    /// The time until the next review.
-    pub fn next(&self) -> Option<Duration> {
-        (!self.list.is_empty()).then(|| PERIOD.saturating_sub(self.since_review))
+    fn begin_period(&mut self, now: Time, timers: &mut TimerTable) {
+        self.period_start = now;
+        timers.set(Timer::FloodReview, now + PERIOD);
     }
 }

@@ -5,10 +5,8 @@
 
 use std::time::Duration;
 
-use serde::{Deserialize, Serialize};
-
-use super::poll_timer::MIN_POLL;
-use super::types::{OversizeRule, Progress, Shortage};
+use super::timers::{Time, Timer, TimerTable};
+use super::types::OversizeRule;
 
 /// An idle driver may still be filling its ring for the first time, which takes milliseconds.
 const GRACE: Duration = Duration::from_millis(100);
@@ -16,63 +14,74 @@ const GRACE: Duration = Duration::from_millis(100);
 /// is as long as it can be given before the default `--stall-timeout` discards all its frames.
 pub const BLIND_GRACE: Duration = Duration::from_millis(1500);
 
+/// How long ago a frame failed to fit, if the driver has since posted no buffer and got no frame.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+enum Waited {
+    NotAtAll,
+    Briefly,
+    Grace,
+    BlindGrace,
+}
+
 /// What is known about the driver of one ring.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Oversize {
-    event_idx: bool,
+    pub(super) event_idx: bool,
     /// It will post no buffer before it gets a frame.
     idle: bool,
-    /// The time without buffers, since it last posted one or got a frame.
-    waited: Duration,
-    /// It has had its grace.
-    filled: bool,
+    waited: Waited,
+    /// It has once been idle after its grace, so its ring is as full as it gets.
+    pub(super) filled: bool,
 }
 
 impl Oversize {
     pub fn new(event_idx: bool) -> Self {
-        Self { event_idx, ..Self::default() }
+        Self { event_idx, idle: false, waited: Waited::NotAtAll, filled: false }
     }
 
-    pub fn is_plausible(&self) -> bool {
-        self.waited <= BLIND_GRACE
+    pub fn set_idle(&mut self, idle: bool) {
+        self.idle = idle;
+        self.filled |= idle && self.waited >= Waited::Grace;
     }
 
-    pub fn advance(&mut self, elapsed: Duration) {
-        self.waited = (self.waited + elapsed).min(BLIND_GRACE);
-    }
-
-    pub fn restart(&mut self) {
-        self.waited = Duration::ZERO;
-    }
-
-    pub fn observe(&mut self, progress: Progress) {
-        self.idle = progress.caught_up || progress.replenished;
-        if progress.refilled {
-            self.restart();
+    /// A frame does not fit, although the guest has buffers.
+    pub fn on_too_few(&mut self, now: Time, timers: &mut TimerTable) {
+        if self.waited == Waited::NotAtAll {
+            self.waited = Waited::Briefly;
+            timers.set(Timer::Oversize, now + GRACE);
         }
-        self.filled |= self.idle && self.waited >= GRACE;
+    }
+
+    /// The driver has posted a buffer or got a frame, so more buffers may come.
+    pub fn restart(&mut self, timers: &mut TimerTable) {
+        self.waited = Waited::NotAtAll;
+        timers.stop(Timer::Oversize);
+    }
+
+    pub fn on_timer(&mut self, now: Time, timers: &mut TimerTable) {
+        if self.waited == Waited::Briefly {
+            self.waited = Waited::Grace;
+            self.filled |= self.idle;
+            if !self.event_idx {
+                timers.set(Timer::Oversize, now + (BLIND_GRACE - GRACE));
+            }
+        } else {
+            self.waited = Waited::BlindGrace;
+        }
     }
 
     pub fn rule(&self) -> OversizeRule {
-        match self.idle && self.filled {
-            true => OversizeRule::Drop,
-            false if !self.event_idx && self.waited == BLIND_GRACE => OversizeRule::DropIfInTheWay,
-            false => OversizeRule::Keep,
+        if self.idle && self.filled {
+            OversizeRule::Drop
+        } else if self.waited == Waited::BlindGrace {
+            OversizeRule::DropIfInTheWay
+        } else {
+            OversizeRule::Keep
         }
     }
 
-    /// Whether the rule has become stricter than the one that kept the frame.
-    pub fn ends(&self, shortage: Shortage) -> bool {
-        matches!(shortage, Shortage::TooFew(kept_by) if self.rule() > kept_by)
-    }
-
-    /// The time until the next look. A driver does not kick when it becomes idle.
-    pub fn next(&self, shortage: Shortage) -> Option<Duration> {
-        match shortage {
-            Shortage::NoBuffer => None,
-            _ if self.idle => Some(GRACE.saturating_sub(self.waited)),
-            _ if self.event_idx => Some((self.waited / 2).max(MIN_POLL)),
-            _ => Some(BLIND_GRACE - self.waited).filter(|left| !left.is_zero()),
-        }
+    /// Whether the driver may yet show that it is idle. It does not kick for that.
+    pub fn needs_polling(&self) -> bool {
+        self.event_idx && !self.idle
     }
 }

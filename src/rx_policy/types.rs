@@ -3,16 +3,14 @@
 use std::num::NonZeroU16;
 use std::time::Duration;
 
-use serde::{Deserialize, Serialize};
-
-use super::early_drop::Flood;
+use super::timers::Time;
 use crate::aqm::FlowLoads;
 use crate::packet::Signature;
 use crate::rate_limit::Traffic;
 use crate::stats::{DropReason, StopReason};
 
 /// The options that concern the policy.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Rules {
     /// The most frames in a batch, and the most that are held.
     pub batch: usize,
@@ -22,7 +20,6 @@ pub struct Rules {
     pub queue_at_rate: bool,
     pub stall_timeout: Option<Duration>,
     /// The TAP has no room for frames to gather in, so no read is deferred.
-    #[serde(skip)]
     pub reads_at_once: bool,
 }
 
@@ -34,7 +31,7 @@ impl Rules {
 }
 
 /// The value of `--rx-limit`.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub enum LimitMode {
     Auto,
     #[default]
@@ -44,7 +41,7 @@ pub enum LimitMode {
 }
 
 /// Where the frames belong that the guest cannot take yet.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub enum Backlog {
     /// In the qdisc, by the kernel's backpressure. There they hold their senders.
     #[default]
@@ -54,50 +51,27 @@ pub enum Backlog {
     FairQueue,
 }
 
-/// What the states of `vhost::rings` come to here. Frames wait for a ring that is `Stopped`, and are
-/// discarded for one that is `Disabled`.
+/// An RX ring, at its start.
 #[derive(Clone, Copy, Debug)]
-pub enum RingState {
-    Running { size: u16, event_idx: bool },
-    Stopped,
-    Disabled,
+pub struct NewRing {
+    pub size: u16,
+    pub event_idx: bool,
+    /// The available index of the first buffer that no device has used.
+    pub next_avail: u16,
+    /// No device has used any of its buffers.
+    pub unused: bool,
 }
 
-/// What has happened since the last decision, besides a batch.
+/// What the guest shows in its RX ring.
 #[derive(Clone, Copy, Debug)]
-pub struct Observation {
-    pub elapsed: Duration,
-    pub tap_readable: bool,
-    pub progress: Progress,
-    /// The limit on the rate in bits a second, if one looks at the size of frames.
-    pub rate: Option<u64>,
-    /// What all limits allow, or in how long they will again.
-    pub quota: Result<Traffic, Duration>,
-}
-
-/// What the guest has done.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-pub struct Progress {
-    /// The frames that it has taken from its ring.
-    pub consumed: usize,
-    /// It has posted buffers.
-    pub refilled: bool,
-    /// It shows that it has seen every frame, and waits for the next.
+pub struct RingView {
+    pub avail_index: u16,
+    /// Its event index says that it has seen every frame, and waits for the next.
     pub caught_up: bool,
-    /// It has replaced every buffer that it was ever given.
-    pub replenished: bool,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Decision<'p> {
-    /// Without one, the worker sleeps.
-    pub budget: Option<Budget>,
-    pub wait: Wait,
-    pub gauges: Gauges,
-    pub gso: Gso,
-    pub filter: Filter<'p>,
-    pub keeps_fair_queue: bool,
-}
+/// What all limits on rates allow, or when they will allow a frame again.
+pub type Quota = Result<Traffic, Time>;
 
 /// What one batch may do.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -114,7 +88,7 @@ pub struct Budget {
 }
 
 /// What becomes of a frame that is longer than the buffers that the guest has posted.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum OversizeRule {
     Keep,
     /// It is dropped if one that fits waits behind it.
@@ -138,15 +112,14 @@ pub struct Wait {
     /// A frame in the TAP.
     pub tap: bool,
     pub kick: Option<Kick>,
-    pub timeout: Option<Duration>,
+    pub deadline: Option<Time>,
 }
 
-/// When the guest should wake the worker, counted from the last [`Progress`].
+/// The guest should kick once it has posted so many `buffers` after the available index `seen`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub enum Kick {
-    NextBuffer,
-    /// Once it has taken this many frames.
-    Consumed(usize),
+pub struct Kick {
+    pub seen: u16,
+    pub buffers: u16,
 }
 
 /// The GSO frames that may enter the TAP's ring whole. The kernel segments the others.
@@ -160,52 +133,52 @@ pub enum Gso {
     All,
 }
 
-/// What the kernel should drop in front of the TAP's ring.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Filter<'p> {
-    /// All that does not fit the guest's buffers.
-    Oversize,
-    Floods(&'p [Flood]),
-}
-
 /// The outcome of a batch.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
-pub struct BatchOutcome {
-    /// The frames read from the TAP, their bytes, and whether it was found empty.
-    pub read: usize,
-    pub read_bytes: usize,
+#[derive(Clone, Debug, Default)]
+pub struct BatchOutcome<'b> {
+    /// What was read from the TAP, and whether that was found empty.
+    pub read: Traffic,
     pub tap_empty: bool,
-    /// The frames that segmenting has added.
-    pub added: usize,
-    pub delivered: usize,
+    /// What the guest got, and how many of its buffers each of those frames filled.
+    pub delivered: Traffic,
+    pub buffers: &'b [u16],
     /// The first waiting frame was delivered or dropped.
     pub head_moved: bool,
     /// The next frame did not fit the guest's buffers.
     pub shortage: Option<Shortage>,
-    /// The frames that wait now, and whether the fair queue has had any.
-    pub waiting: usize,
+    pub waiting: WaitingReport,
+}
+
+/// The frames that wait in the backend, and what has happened to them since the last report.
+#[derive(Clone, Debug, Default)]
+pub struct WaitingReport {
+    pub frames: usize,
+    /// The frames that segmenting has added.
+    pub added: usize,
+    /// The fair queue has had frames.
     pub queued: bool,
+    /// The load of each flood that the policy watches, in its order.
     pub floods: FlowLoads,
-    /// A flow that has filled the fair queue.
+    /// Another flow has filled the fair queue.
     pub overflowed: Option<Signature>,
 }
 
 /// What the guest had when a frame did not fit.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Shortage {
     NoBuffer,
     /// A shorter frame would have fitted, and this rule has kept the frame.
     TooFew(OversizeRule),
 }
 
-/// How the guest is doing.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+/// How the guest is doing. `watchdog` has the rules.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub enum Health {
     #[default]
     Normal,
-    /// It has been late for the stall timeout, on and off, and not yet punctual for as long.
+    /// It takes too few frames to hold senders back for, so its backlog goes to the fair queue.
     Slow,
-    /// It has taken no frame for the stall timeout, and has posted no buffer since.
+    /// It takes no frames, so they are discarded.
     Stalled,
 }
 

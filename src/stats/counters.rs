@@ -102,18 +102,15 @@ pub enum StopReason {
     /// It has posted too few buffers.
     NoBuffers,
     RateLimit,
-    /// Its ring has not been started, or is paused.
+    /// Its ring has not been started, is paused, or is out of service.
     NoRing,
+    /// Its ring waits for a translation or a page.
+    Blocked,
 }
 
 impl StopReason {
-    pub const ALL: [Self; 4] =
-        [Self::InFlightLimit, Self::NoBuffers, Self::RateLimit, Self::NoRing];
-
-    /// Whether the stop is the guest's doing, and not the backend's or the front end's.
-    pub fn is_the_guests(self) -> bool {
-        matches!(self, Self::InFlightLimit | Self::NoBuffers)
-    }
+    pub const ALL: [Self; 5] =
+        [Self::InFlightLimit, Self::NoBuffers, Self::RateLimit, Self::NoRing, Self::Blocked];
 }
 
 /// One direction of a pair. At rest, `taken` = `frames` + `held` + the sum of `drops`.
@@ -122,10 +119,8 @@ pub struct QueueStats {
     /// Frames taken from their source: the TAP for RX, the guest for TX.
     pub taken: Counter,
     /// The part of `taken` that came of segmenting: all segments of each but one.
-    #[serde(default)]
     pub segments_added: Counter,
     /// Reads or writes of the TAP that moved something. With coalescing, one moves many frames.
-    #[serde(default)]
     pub trips: Counter,
     /// Frames delivered, and their bytes without the virtio-net header.
     pub frames: Counter,
@@ -216,13 +211,11 @@ pub struct RxStats {
     pub wakes: Counter,
     pub stopped_ns: Counter,
     /// The time for which frames have waited, by the reason.
-    #[serde(default)]
     pub stop_reasons_ns: BTreeMap<StopReason, Counter>,
     /// The limit on frames in flight; 0 if there is none.
     pub limit: Counter,
     pub stalls: Counter,
     /// Times that the guest was found too slow for backpressure.
-    #[serde(default)]
     pub slow_spells: Counter,
     pub ecn_marks: Counter,
     /// Frames read straight into the guest's buffers.
@@ -253,9 +246,7 @@ pub struct TxStats {
     #[serde(flatten)]
     pub queue: QueueStats,
     /// Times that the TAP's send buffer was full, and the time until it had room again.
-    #[serde(default)]
     pub sndbuf_waits: Counter,
-    #[serde(default)]
     pub sndbuf_wait_ns: Counter,
 }
 
@@ -281,10 +272,8 @@ pub struct PollStats {
 pub struct PairStats {
     pub rx: RxStats,
     pub tx: TxStats,
-    #[serde(default)]
     pub busy_poll: PollStats,
-    /// The time for which the worker has slept while a ring waited for a translation or a page.
-    #[serde(default)]
+    /// The time for which its two rings have waited for translations or pages, added up.
     pub blocked_ns: Counter,
 }
 

@@ -8,27 +8,18 @@ use super::mistake::Mistake;
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Report {
-    #[serde(default = "first_version")]
     pub version: String,
     pub uptime_seconds: f64,
     pub modes: Modes,
     /// The connected front end, if any.
     pub front_end: Option<FrontEnd>,
-    #[serde(default)]
     pub mistakes: Vec<Mistake>,
     /// There is none unless the card is a tenant's.
-    #[serde(default)]
     pub filter: Option<FilterStats>,
-    #[serde(default)]
     pub limits: Vec<LimitStats>,
     pub control: ControlStats,
     pub tap: TapStats,
     pub pairs: Vec<PairStats>,
-}
-
-/// Release 0.1.0 sends no version.
-fn first_version() -> String {
-    "0.1.0".into()
 }
 
 /// The modes in effect, with every `auto` resolved.
@@ -40,15 +31,11 @@ pub struct Modes {
     pub io: String,
     pub batch: usize,
     pub sandbox: bool,
-    #[serde(default)]
     pub coalesce: bool,
     /// The limits on rates, as the options take them.
-    #[serde(default)]
     pub rate_to_guest: Option<String>,
-    #[serde(default)]
     pub rate_from_guest: Option<String>,
     /// The value of `--sndbuf`, in bytes.
-    #[serde(default)]
     pub sndbuf: Option<u32>,
 }
 
@@ -59,10 +46,8 @@ pub struct FrontEnd {
     /// The pairs whose rings are started and enabled.
     pub active_pairs: Vec<usize>,
     /// The mappings in the IOTLB, if the card is behind an IOMMU.
-    #[serde(default)]
     pub iotlb_mappings: Option<usize>,
     /// A post-copy migration is still bringing the guest's memory.
-    #[serde(default)]
     pub postcopy: bool,
 }
 
@@ -74,20 +59,14 @@ pub struct ControlStats {
     /// RARP frames sent for a migrated guest.
     pub announcements: u64,
     /// How often one backend has replaced another since the counters began.
-    #[serde(default)]
     pub take_overs: u64,
     /// Lines for which standard error had no room.
-    #[serde(default)]
     pub log_lines_lost: u64,
     /// The IOTLB messages that were sent to the front end, and the two kinds that came from it.
-    #[serde(default)]
     pub iotlb_misses: u64,
-    #[serde(default)]
     pub iotlb_updates: u64,
-    #[serde(default)]
     pub iotlb_invalidations: u64,
     /// The missing pages that the backend has asked for in post-copy migrations.
-    #[serde(default)]
     pub page_faults: u64,
 }
 
@@ -133,9 +112,7 @@ pub struct DeviceStats {
     /// The part of `tx_dropped` that fell while the backend had the kernel discard frames.
     pub shed: u64,
     /// The parts of `tx_dropped` and `rx_dropped` that are older than this backend.
-    #[serde(default)]
     pub tx_dropped_earlier: u64,
-    #[serde(default)]
     pub rx_dropped_earlier: u64,
     pub qdisc: QdiscStats,
     pub link: Option<LinkStats>,
@@ -160,13 +137,10 @@ pub struct TapStats {
     /// The pairs whose frames the kernel is discarding because their guest has stalled.
     pub stalled_pairs: Vec<usize>,
     /// The pairs whose guest is too slow for backpressure, and which use the fair queue instead.
-    #[serde(default)]
     pub slow_pairs: Vec<usize>,
     /// The flows under early drop.
-    #[serde(default)]
     pub thinned_flows: usize,
     /// The guest is the bottleneck, so the kernel segments large frames in front of the TAP's ring.
-    #[serde(default)]
     pub coalescing_paused: bool,
 }
 
@@ -180,6 +154,5 @@ pub struct QdiscStats {
     /// The part of `drops` that fq_codel had no room for, and the frames that it marked.
     pub overflows: Option<u64>,
     pub marks: Option<u64>,
-    #[serde(default)]
     pub requeues: u64,
 }

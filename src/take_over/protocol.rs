@@ -6,10 +6,12 @@ use std::os::unix::net::UnixStream;
 use std::path::Path;
 use std::time::Duration;
 
+use ciborium::Value;
 use nix::unistd::Uid;
 use serde::{Deserialize, Serialize};
 
-use super::state::{ControlState, DataState, VERSION};
+use super::state::{ControlState, DataState};
+use super::versions::{self, Half, VERSION};
 use crate::admin::{self, Answer, Error, Files, Request, message};
 
 /// How long the successor may take over each step while no frame moves. It needs a few
@@ -31,13 +33,29 @@ impl Step {
     }
 }
 
-/// The process that has asked to take over, as the running backend sees it.
-pub struct Successor<'s>(pub &'s UnixStream);
+/// The first half, as it is sent.
+#[derive(Serialize)]
+struct Versioned {
+    version: u32,
+    #[serde(flatten)]
+    state: ControlState,
+}
 
-impl Successor<'_> {
+/// The process that has asked to take over, as the running backend sees it.
+pub struct Successor<'s>(&'s UnixStream);
+
+impl<'s> Successor<'s> {
+    /// It has asked on `socket`, and reads the versions up to `version`.
+    pub fn accept(socket: &'s UnixStream, version: u32) -> Answer<Self> {
+        if version < VERSION {
+            return Err(format!("its state has version {VERSION}, which is too new"));
+        }
+        Ok(Self(socket))
+    }
+
     /// Returns once the successor has set itself up.
     pub fn send_control_state(&self, state: ControlState, files: &Files) -> io::Result<()> {
-        message::send_with(self.0, &Answer::Ok(state), files)?;
+        message::send_with(self.0, &Answer::Ok(Versioned { version: VERSION, state }), files)?;
         Step::Ready.expect(self.0)
     }
 
@@ -53,71 +71,35 @@ impl Successor<'_> {
 /// The running backend, as its successor sees it.
 pub struct Predecessor {
     socket: UnixStream,
+    version: u32,
     pub user: Uid,
 }
 
 impl Predecessor {
     /// Asks the backend that serves `socket_path` to hand over. Its workers go on.
-    pub fn ask(
-        socket_path: &Path,
-        stats_socket: Option<&Path>,
-    ) -> Result<(Self, ControlState, Files), Error> {
+    pub fn ask(socket_path: &Path) -> Result<(Self, ControlState, Files), Error> {
         let request = Request::TakeOver { version: VERSION };
-        let (socket, user) = admin::ask(socket_path, stats_socket, &request)?;
-        let (answer, files) = message::receive_with::<Answer<ControlState>>(&socket)?;
-        Ok((Self { socket, user }, answer.map_err(Error::Refused)?, files))
+        let (socket, user) = admin::ask(socket_path, &request)?;
+        let (answer, files) = message::receive_with::<Answer<Value>>(&socket)?;
+        let mut state = answer.map_err(Error::Refused)?;
+        let version = versions::version_of(&mut state)?;
+        let state = versions::read(version, Half::Control, state)?;
+        Ok((Self { socket, version, user }, state, files))
     }
 
     /// Has it pause its workers.
     pub fn receive_data_state(&self) -> Result<DataState, Error> {
         message::send(&self.socket, &Step::Ready)?;
-        Ok(message::receive(&self.socket)?)
+        // No frame moves meanwhile, so the waiting ones are not copied again without need.
+        if self.version == VERSION {
+            return Ok(message::receive(&self.socket)?);
+        }
+        Ok(versions::read(self.version, Half::Data, message::receive(&self.socket)?)?)
     }
 
     /// After a success it exits, and this process must serve.
     pub fn commit(self) -> Result<(), Error> {
         message::send(&self.socket, &Step::Loaded)?;
         Ok(Step::Go.expect(&self.socket)?)
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use ciborium::Value;
-
-    use super::*;
-
-    /// Whether `new` has all that `old` has. It may have more fields.
-    fn keeps(new: &Value, old: &Value) -> bool {
-        match (new, old) {
-            (Value::Map(new), Value::Map(old)) => old
-                .iter()
-                .all(|(key, old)| new.iter().any(|(other, new)| other == key && keeps(new, old))),
-            (Value::Array(new), Value::Array(old)) => {
-                new.len() == old.len() && new.iter().zip(old).all(|(new, old)| keeps(new, old))
-            }
-            _ => new == old,
-        }
-    }
-
-    /// A sample is an array of the five values of a real take-over.
-    #[test]
-    fn the_state_of_each_version_is_read_whole() {
-        for version in 1..=VERSION {
-            let path =
-                format!("{}/tests/samples/take-over-{version}.cbor", env!("CARGO_MANIFEST_DIR"));
-            let bytes = std::fs::read(path).unwrap();
-            let read: (Request, Answer<ControlState>, Step, DataState, Step) =
-                ciborium::from_reader(&bytes[..]).unwrap();
-            assert!(keeps(
-                &Value::serialized(&read).unwrap(),
-                &ciborium::from_reader(&bytes[..]).unwrap()
-            ));
-            let (_, Ok(setup), Step::Ready, remainder, Step::Loaded) = read else {
-                panic!("{read:?}")
-            };
-            assert!(setup.version == version && setup.connection.is_some());
-            assert!(!remainder.pairs[0].frames.is_empty());
-        }
     }
 }

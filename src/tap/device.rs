@@ -11,18 +11,17 @@ use libc::{c_int, sock_filter};
 
 use super::error::Error;
 use super::filter::{self, EarlyDrop};
+use super::history::{DropsAtStart, EarlyDrops, History};
 use super::ioctl;
 use super::monitor::{LinkState, Monitor};
 use super::open::{self, Backpressure, Opened, Source};
 use super::queueing::Queueing;
 use super::send_buffer::SendBuffer;
 use super::view::View;
-use crate::admin::Files;
 use crate::netlink::{Kind, Link, Netlink, Qdisc};
 use crate::packet::{HEADER_LEN, Offloads};
 use crate::stats::{DeviceStats, LinkStats, TapStats};
 use crate::sys::Inherited;
-use crate::take_over::{DropsAtStart, EarlyDrops, SavedTap};
 
 /// The most flows in the kernel's filter. Each costs every frame a few comparisons.
 const MAX_FLOODS: usize = 16;
@@ -48,12 +47,6 @@ pub struct Tap {
     send_buffers: Vec<SendBuffer>,
     /// The changes since `take_changes` that a guest can have caused.
     changes: u64,
-}
-
-/// All early drops, given the device's count of `drops` now.
-fn total(early: EarlyDrops, drops: Option<u64>) -> u64 {
-    let present = drops.zip(early.drops_before).map(|(now, before)| now.saturating_sub(before));
-    early.past.saturating_add(present.unwrap_or(0))
 }
 
 impl Tap {
@@ -89,41 +82,30 @@ impl Tap {
         })
     }
 
-    pub fn save(&self, files: &mut Files) -> io::Result<SavedTap> {
-        Ok(SavedTap {
-            queues: self.queues.iter().map(|queue| files.put(queue)).collect::<Result<_, _>>()?,
+    pub fn history(&self) -> History {
+        History {
             attached: self.attached.clone(),
-            supported: self.supported.bits(),
+            supported: self.supported,
             early_drops: self.early_drops,
             earlier_drops: self.earlier_drops,
             found_sndbuf: self.found_sndbuf,
-        })
+        }
     }
 
-    /// Takes the queues of another backend, which still uses them. Once that has let go, `refresh`
-    /// removes its filter.
-    pub fn restore(
-        saved: &SavedTap,
-        files: &mut Files,
+    /// Takes `queues` that are set up already, and changes nothing. Any filter stays until `refresh`.
+    pub fn adopt(
+        queues: Vec<File>,
+        history: History,
         backpressure: Option<bool>,
     ) -> Result<Self, Error> {
-        let SavedTap { queues, attached, supported, early_drops, earlier_drops, found_sndbuf } =
-            saved;
-        let valid = !attached.is_empty() && attached.iter().all(|pair| *pair < queues.len());
-        let queues = queues.iter().map(|queue| files.take(*queue)).collect::<io::Result<_>>();
-        let queues = queues
-            .and_then(|queues| valid.then_some(queues).ok_or(io::ErrorKind::InvalidData.into()));
-        let queues = queues.map_err(Error::during("take over", "the TAP"))?;
+        let History { attached, supported, early_drops, earlier_drops, found_sndbuf } = history;
+        if attached.is_empty() || attached.iter().any(|pair| *pair >= queues.len()) {
+            let invalid = io::Error::from(io::ErrorKind::InvalidData);
+            return Err(Error::during("adopt the queues of", "the TAP")(invalid));
+        }
         let tap = Self::new(|netlink| open::examine(netlink, queues, false, backpressure))?;
-        let supported = Offloads::from_bits_truncate(*supported);
-        Ok(Self {
-            attached: attached.clone(),
-            supported,
-            early_drops: *early_drops,
-            earlier_drops: *earlier_drops,
-            found_sndbuf: found_sndbuf.or(tap.found_sndbuf),
-            ..tap
-        })
+        let found_sndbuf = found_sndbuf.or(tap.found_sndbuf);
+        Ok(Self { attached, supported, early_drops, earlier_drops, found_sndbuf, ..tap })
     }
 
     /// Without a size, the queues get the one that they had before any backend.
@@ -387,7 +369,7 @@ impl Tap {
             tx_dropped: stats.tx_dropped,
             rx_packets: stats.rx_packets,
             rx_dropped: stats.rx_dropped,
-            shed: total(self.early_drops, Some(stats.tx_dropped)),
+            shed: self.early_drops.total(Some(stats.tx_dropped)),
             tx_dropped_earlier: self.earlier_drops.tx,
             rx_dropped_earlier: self.earlier_drops.rx,
             qdisc: Qdisc::total(&self.view.netlink.qdiscs(link.index)?),
@@ -409,7 +391,7 @@ impl Tap {
         self.load_program()?;
         if self.early_drop.is_empty() && self.early_drops.drops_before.is_some() {
             self.early_drops =
-                EarlyDrops { past: total(self.early_drops, self.drops()), drops_before: None };
+                EarlyDrops { past: self.early_drops.total(self.drops()), drops_before: None };
         }
         Ok(())
     }

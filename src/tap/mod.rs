@@ -10,6 +10,7 @@
 mod device;
 mod error;
 mod filter;
+mod history;
 mod holders;
 mod ioctl;
 mod monitor;
@@ -21,6 +22,7 @@ mod view;
 pub use device::Tap;
 pub use error::Error;
 pub use filter::EarlyDrop;
+pub use history::{DropsAtStart, EarlyDrops, History};
 pub use holders::Holders;
 pub use ioctl::{Flags, RUNTIME_REQUESTS, supported_flags};
 pub use monitor::LinkState;

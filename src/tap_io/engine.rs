@@ -8,7 +8,9 @@ use std::time::{Duration, Instant};
 use nix::errno::Errno;
 use vm_memory::VolatileSlice;
 
-use super::{MAX_BATCH, QueueIo, Uring};
+use super::queue::QueueIo;
+use super::request::MAX_BATCH;
+use super::uring::Uring;
 
 /// Each engine's time is the least of so many batches, since noise only ever adds to it.
 const TRIALS: usize = 16;

@@ -7,6 +7,9 @@ use std::os::fd::RawFd;
 use nix::errno::Errno;
 use vm_memory::VolatileSlice;
 
+/// The most frames per system call: vhost-net's `VHOST_NET_BATCH`, and the budget of a NAPI poll.
+pub const MAX_BATCH: u8 = 64;
+
 /// The bytes that one request moved.
 pub type Outcome = Result<u32, Errno>;
 

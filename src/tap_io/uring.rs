@@ -16,8 +16,7 @@ use io_uring::{IoUring, opcode, squeue, types};
 use nix::errno::Errno;
 use vm_memory::VolatileSlice;
 
-use super::MAX_BATCH;
-use super::request::{Direction, Outcome, Request, iovec};
+use super::request::{Direction, MAX_BATCH, Outcome, Request, iovec};
 
 /// `IORING_UNREGISTER_FILES`, the only change that a ring allows.
 pub const UNREGISTER_FILES: u8 = 3;

@@ -4,10 +4,10 @@
 
 use std::fs::File;
 use std::io::{self, Read, Write};
+use std::ops::Range;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
-use std::task::Poll;
 use std::time::{Duration, Instant};
 
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
@@ -38,6 +38,8 @@ const TIMEOUT: Duration = Duration::from_secs(5);
 /// QEMU changes a memory region by removing it and adding it again. Workers that ran in between
 /// would find good buffers outside memory, so after a removal they wait this long for the rest.
 const SETTLING: Duration = Duration::from_millis(40);
+/// A run of removals pauses them for no longer than this, since their senders wait meanwhile.
+const LONGEST_SETTLING: Duration = Duration::from_millis(200);
 /// A front end changes its rings with a run of messages. After this much silence, it has left them
 /// as it means to. Frames wait meanwhile, and the default `--stall-timeout` lets them for as long.
 const SILENCE: Duration = Duration::from_secs(2);
@@ -63,8 +65,8 @@ pub struct Connection {
     decoder: BackendReqHandler<Mutex<Session>>,
     session: Arc<Mutex<Session>>,
     waiting_since: Option<Instant>,
-    /// Until then, the workers stay paused unless another message comes.
-    settling_until: Option<Instant>,
+    /// The workers stay paused for this time, unless another message comes.
+    settling: Option<Range<Instant>>,
     /// When to look at the rings as the front end has left them, unless it changes them before.
     review_at: Option<Instant>,
     /// When to look at the rings' misses again.
@@ -88,7 +90,7 @@ impl Connection {
             decoder,
             session,
             waiting_since: None,
-            settling_until: None,
+            settling: None,
             review_at: None,
             misses_due: None,
             control_ring: None,
@@ -180,8 +182,10 @@ impl Connection {
 
     /// What becomes readable when the driver may have a command.
     pub fn command_kick(&self) -> Option<Arc<File>> {
-        let session = self.session();
-        session.control_ring().filter(|_| self.settling_until.is_none())?.0.kick().cloned()
+        if self.settling.is_some() {
+            return None;
+        }
+        self.session().control_ring()?.0.kick().cloned()
     }
 
     /// Does what the rings want of the control thread. It follows each `serve`.
@@ -226,15 +230,17 @@ impl Connection {
     /// Handles the next message, if it is all there. Never waits for the front end.
     pub fn serve(&mut self, device: &mut impl DeviceControl) -> Result<Progress, Fatal> {
         let message = match Message::peek(&self.socket) {
-            Ok(Peeked::Nothing) if self.settling_until.is_none() => return self.review(device),
+            Ok(Peeked::Nothing) if self.settling.is_none() => return self.review(device),
             Ok(Peeked::Nothing) => return self.settle(device),
             Ok(Peeked::Closed) => return Ok(Progress::Closed),
-            Ok(Peeked::Partial) => return Ok(self.wait("it stopped in the middle of a message")),
+            Ok(Peeked::Partial) => {
+                return self.wait("it stopped in the middle of a message", device);
+            }
             Ok(Peeked::Whole(message)) => message,
             Err(error) => return Ok(Progress::Broken(error.to_string())),
         };
         if self.readiness().is_empty() {
-            return Ok(self.wait("it does not read its replies"));
+            return self.wait("it does not read its replies", device);
         }
         self.waiting_since = None;
         self.session().note_message(&message);
@@ -259,8 +265,12 @@ impl Connection {
                          once it is complete, delete the file *.postcopy and restart the backend"
                     ));
                 }
-                let removal = message.request == FrontendReq::REM_MEM_REG;
-                self.settling_until = removal.then(|| Instant::now() + SETTLING);
+                let earlier = self.settling.take();
+                if message.request == FrontendReq::REM_MEM_REG {
+                    let now = Instant::now();
+                    let start = earlier.map_or(now, |earlier| earlier.start);
+                    self.settling = Some(start..(now + SETTLING).min(start + LONGEST_SETTLING));
+                }
                 self.settle(device)
             }
             Err(Failure::Backend(fatal)) => Err(fatal),
@@ -313,8 +323,8 @@ impl Connection {
     }
 
     fn settle(&mut self, device: &mut impl DeviceControl) -> Result<Progress, Fatal> {
-        self.settling_until = self.settling_until.filter(|end| Instant::now() < *end);
-        match self.settling_until {
+        self.settling.take_if(|settling| settling.end <= Instant::now());
+        match self.settling {
             Some(_) => Ok(Progress::Settling),
             None => device.apply_session(&self.session()).map(|()| Progress::Served),
         }
@@ -331,12 +341,19 @@ impl Connection {
         Ok(())
     }
 
-    fn wait(&mut self, complaint: &str) -> Progress {
+    fn wait(
+        &mut self,
+        complaint: &str,
+        device: &mut impl DeviceControl,
+    ) -> Result<Progress, Fatal> {
+        if self.settling.is_some() {
+            self.settle(device)?;
+        }
         let since = *self.waiting_since.get_or_insert_with(Instant::now);
         if self.readiness().contains(PollFlags::POLLHUP) || since.elapsed() >= TIMEOUT {
-            Progress::Broken(complaint.into())
+            Ok(Progress::Broken(complaint.into()))
         } else {
-            Progress::Waiting
+            Ok(Progress::Waiting)
         }
     }
 
@@ -372,8 +389,8 @@ fn with_control_ring<T>(
     let (memory, uncounted, mut state) =
         (session.device_memory(), QueueStats::default(), config.vring.get_mut());
     let context = config.context(&memory, Access::Both, &uncounted, warnings);
-    let Poll::Ready(ring) = Ring::open(&mut state, context) else { return None };
-    Some(step(config.id, &mut CommandRing(ring?)))
+    let ring = Ring::open(&mut state, context).ok()?;
+    Some(step(config.id, &mut CommandRing(ring)))
 }
 
 fn mistake_behind(error: &VhostError) -> Option<Mistake> {

@@ -17,7 +17,6 @@ use super::message::Scope;
 use super::pacing::Pacer;
 use super::postcopy::PostcopySupport;
 use super::session::{QueueUse, Session};
-use crate::admin::Files;
 use crate::card::Tenant;
 use crate::guard::Frame;
 use crate::logging::{LogLimiter, LogWriter};
@@ -26,7 +25,7 @@ use crate::packet::{Header, Offloads};
 use crate::rate_limit::Limits;
 use crate::rx_policy::{Gso, Health};
 use crate::stats::{ControlStats, DropReason, PairStats, TapStats};
-use crate::take_over::{SavedDevice, WorkerSnapshot};
+use crate::take_over::SavedPair;
 use crate::tap::{EarlyDrop, Tap};
 use crate::worker::{PairConfig, Status, Worker};
 
@@ -106,30 +105,25 @@ impl Device {
         }
     }
 
-    pub fn save(&self, files: &mut Files) -> io::Result<SavedDevice> {
-        Ok(SavedDevice { tap: self.tap.save(files)?, stats: self.control_stats() })
-    }
-
     pub fn control_stats(&self) -> ControlStats {
         let log_lines_lost = self.stats.log_lines_lost.saturating_add(LogWriter::lost_lines());
         ControlStats { log_lines_lost, ..self.stats.clone() }
     }
 
     /// Pauses the workers, and takes what they hold.
-    pub fn take_snapshot(&mut self) -> Result<Vec<WorkerSnapshot>, Fatal> {
+    pub fn take_snapshot(&mut self) -> Result<Vec<SavedPair>, Fatal> {
         self.workers.iter_mut().map(Worker::take_snapshot).collect()
     }
 
-    pub fn restore_snapshot(&mut self, snapshots: Vec<WorkerSnapshot>) -> Result<(), Fatal> {
+    pub fn restore_snapshot(&mut self, snapshots: Vec<SavedPair>) -> Result<(), Fatal> {
         let mut pairs = self.workers.iter_mut().zip(snapshots);
         pairs.try_for_each(|(worker, snapshot)| worker.restore_snapshot(snapshot))
     }
 
     /// Takes the TAP from a predecessor that has let go of it. That cannot be undone, so it cannot
     /// fail.
-    pub fn take_ownership(&mut self, saved: SavedDevice, sndbuf: Option<u32>) {
-        self.stats =
-            ControlStats { take_overs: saved.stats.take_overs.saturating_add(1), ..saved.stats };
+    pub fn take_ownership(&mut self, stats: ControlStats, sndbuf: Option<u32>) {
+        self.stats = ControlStats { take_overs: stats.take_overs.saturating_add(1), ..stats };
         self.tap.choose_send_buffer(sndbuf);
         self.refresh_tap();
     }

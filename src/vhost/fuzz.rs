@@ -48,8 +48,7 @@ impl DeviceControl for NoDevice {
             for ring in config.rx.iter().chain(&config.tx) {
                 let (stats, mut state) = (QueueStats::default(), ring.vring.get_mut());
                 let context = ring.context(&config.memory, Access::Read, &stats, &self.warnings);
-                let _ =
-                    Ring::open(&mut state, context).map(|ring| ring.map(|mut ring| ring.pop(2)));
+                let _ = Ring::open(&mut state, context).map(|mut ring| ring.pop(2));
             }
         }
         Ok(())

@@ -22,7 +22,7 @@ fn save_mapping(region: &vm_memory::MmapRegion, files: &mut Files) -> io::Result
 }
 
 fn unknown() -> io::Error {
-    io::Error::other("the front end uses a feature that this version lacks")
+    io::Error::other("the front end uses a feature that this release lacks")
 }
 
 impl Session {
@@ -44,13 +44,12 @@ impl Session {
             offered: self.offered.bits(),
             features: self.features.map(|features| features.bits()),
             protocol: self.protocol.bits(),
-            is_new: self.withheld.is_none(),
-            withheld: self.withheld.map_or(0, |withheld| withheld.bits()),
+            withheld: self.withheld.map(|withheld| withheld.bits()),
             log: self.log.as_ref().map(|log| save_mapping(log.bitmap(), files)).transpose()?,
             mtu: self.mtu,
             config_mac: self.config.mac,
             config_mtu: self.config.mtu,
-            config_mtu_was_read: Some(self.config.mtu_was_read),
+            config_mtu_was_read: self.config.mtu_was_read,
             channel: files.put_any(self.channel.0.as_ref())?,
             rings: self.rings.iter().map(|ring| ring.save(files)).collect::<io::Result<_>>()?,
             driver_settings: self.driver_settings.map(|DriverSettings { pairs, suspended }| {
@@ -67,8 +66,7 @@ impl Session {
         let protocol = VhostUserProtocolFeatures::from_bits(saved.protocol);
         self.protocol =
             protocol.filter(|protocol| PROTOCOL.contains(*protocol)).ok_or_else(unknown)?;
-        let withheld = VhostUserProtocolFeatures::from_bits_truncate(saved.withheld);
-        self.withheld = (!saved.is_new).then_some(withheld);
+        self.withheld = saved.withheld.map(VhostUserProtocolFeatures::from_bits_truncate);
         for Region { guest, front_end, mapping } in &saved.regions {
             let region =
                 VhostUserMemoryRegion::new(*guest, mapping.size, *front_end, mapping.offset);
@@ -78,12 +76,10 @@ impl Session {
             let bitmap = memory::map(files.take(file)?, offset, size).map_err(io::Error::other)?;
             self.log = Some(Arc::new(DirtyLog::new(bitmap)));
         }
-        (self.mtu, self.config.mac, self.config.mtu) =
-            (saved.mtu, saved.config_mac, saved.config_mtu);
-        // The front ends that pass on the control ring also pass on the configuration.
-        let passes_config = saved.driver_settings.is_some()
-            && self.protocol.contains(VhostUserProtocolFeatures::CONFIG);
-        self.config.mtu_was_read = saved.config_mtu_was_read.unwrap_or(passes_config);
+        self.mtu = saved.mtu;
+        self.config.mac = saved.config_mac;
+        self.config.mtu = saved.config_mtu;
+        self.config.mtu_was_read = saved.config_mtu_was_read;
         self.channel.0 = files.take_any(saved.channel)?;
         if let Some(SavedDriverSettings { pairs, suspended }) = saved.driver_settings {
             self.driver_settings = Some(DriverSettings { pairs, suspended: features(suspended)? });

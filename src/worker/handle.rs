@@ -21,7 +21,7 @@ use super::settings::Settings;
 use super::shared::{Shared, Status};
 use crate::logging::LogLimiter;
 use crate::stats::{DropReason, PairStats};
-use crate::take_over::WorkerSnapshot;
+use crate::take_over::SavedPair;
 use crate::tap_io::Uring;
 
 /// A worker has ten seconds to answer. They are counted in steps, so that a time in which the
@@ -58,8 +58,8 @@ enum Command {
     Run(Box<PairConfig>),
     Flush(DropReason),
     Drain,
-    TakeSnapshot(Sender<WorkerSnapshot>),
-    RestoreSnapshot(Box<WorkerSnapshot>),
+    TakeSnapshot(Sender<SavedPair>),
+    RestoreSnapshot(Box<SavedPair>),
     End,
 }
 
@@ -152,14 +152,14 @@ impl Worker {
     }
 
     /// Takes the waiting frames away, and pauses. They must be restored, here or elsewhere.
-    pub fn take_snapshot(&mut self) -> Result<WorkerSnapshot, Error> {
+    pub fn take_snapshot(&mut self) -> Result<SavedPair, Error> {
         let (sender, snapshot) = mpsc::channel();
         self.send(Command::TakeSnapshot(sender))?;
         self.await_answer()?;
         snapshot.try_recv().map_err(|_| Error::Hung(self.pair))
     }
 
-    pub fn restore_snapshot(&mut self, snapshot: WorkerSnapshot) -> Result<(), Error> {
+    pub fn restore_snapshot(&mut self, snapshot: SavedPair) -> Result<(), Error> {
         self.send(Command::RestoreSnapshot(snapshot.into()))?;
         self.await_answer()
     }
@@ -232,7 +232,7 @@ fn serve_commands(
             Ok(Command::Flush(reason)) => event_loop.flush(reason)?,
             Ok(Command::Drain) => event_loop.drain()?,
             Ok(Command::TakeSnapshot(sender)) => drop(sender.send(event_loop.take_snapshot())),
-            Ok(Command::RestoreSnapshot(snapshot)) => event_loop.restore_snapshot(*snapshot),
+            Ok(Command::RestoreSnapshot(snapshot)) => event_loop.restore_snapshot(&snapshot),
             Ok(Command::End) | Err(_) => break,
         }
     }

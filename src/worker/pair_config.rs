@@ -61,7 +61,7 @@ impl RingConfig {
         };
         let log = self.log.as_ref().map(|(log, address)| (&**log, *address));
         let (misses, error_fd) = (&self.misses, self.error_fd.as_deref());
-        Context { name, memory, misses, access, log, error_fd, stats, warnings }
+        Context { name, memory, misses, miss_report: None, access, log, error_fd, stats, warnings }
     }
 }
 

@@ -9,7 +9,8 @@ use std::sync::{Arc, Mutex, PoisonError};
 
 use nix::sys::eventfd::{EfdFlags, EventFd};
 
-use crate::rx_policy::{Decision, Filter, Gso, Health};
+use crate::ring::MissReport;
+use crate::rx_policy::{Flood, Gso, Health};
 use crate::stats::PairStats;
 use crate::tap::EarlyDrop;
 
@@ -22,22 +23,16 @@ pub struct Status {
 }
 
 impl Status {
-    /// Returns whether it has changed. `room` is the longest frame that the guest's buffers hold.
-    pub(super) fn update(&mut self, decision: &Decision<'_>, room: impl FnOnce() -> usize) -> bool {
-        let early_drop = match decision.filter {
-            Filter::Oversize => Some(EarlyDrop::LongerThan(room())),
-            Filter::Floods(floods) => {
-                let flows = floods.iter().map(|flood| &flood.sampling).filter(|flow| flow.drops());
-                match &self.early_drop {
-                    Some(EarlyDrop::Floods(known)) if flows.clone().eq(known.iter()) => {
-                        Some(EarlyDrop::Floods(known.clone()))
-                    }
-                    _ => flows.clone().next().map(|_| EarlyDrop::Floods(flows.cloned().collect())),
-                }
-            }
-        };
-        let status = Self { health: decision.gauges.health, early_drop, gso: decision.gso };
-        std::mem::replace(self, status) != *self
+    /// The filter for these `floods`. The list is allocated anew only if it has changed.
+    pub(super) fn early_drop_for(&self, floods: &[Flood]) -> Option<EarlyDrop> {
+        let flows = floods.iter().map(|flood| &flood.sampling).filter(|flow| flow.drops());
+        flows.clone().next()?;
+        if let Some(EarlyDrop::Floods(known)) = &self.early_drop
+            && flows.clone().eq(known.iter())
+        {
+            return Some(EarlyDrop::Floods(known.clone()));
+        }
+        Some(EarlyDrop::Floods(flows.cloned().collect()))
     }
 }
 
@@ -75,9 +70,8 @@ impl Shared {
         signal(&self.status_event);
     }
 
-    /// Has the control thread look at the rings' misses.
-    pub fn report_misses(&self) {
-        signal(&self.status_event);
+    pub fn miss_report(&self) -> MissReport<'_> {
+        MissReport { control_event: &self.status_event, blocked_ns: &self.stats.blocked_ns }
     }
 
     pub fn status(&self) -> Status {

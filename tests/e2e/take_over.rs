@@ -415,9 +415,8 @@ fn a_successor_that_does_not_fit_is_refused(host: &Host) {
     );
     host.sh("chmod 666 tap0.sock.admin");
     refuses(host, &mut as_nobody(host), &args("--tap tap0"), 1, &["own user and root"]);
-    // The first release had no such socket.
     host.sh("rm tap0.sock.admin");
-    refuses(host, &mut Backend::command(), &args("--tap tap0"), 1, &["too old", "restart it"]);
+    refuses(host, &mut Backend::command(), &args("--tap tap0"), 1, &["none with an admin socket"]);
     guest.exchange(&wire, 60);
 }
 

@@ -12,8 +12,16 @@ use crate::frames::{self, Frame};
 use crate::perf::Event;
 
 /// The states of delivery, by their numbers in the probe `gate`.
-pub const STATES: [&str; 7] =
-    ["open", "at the limit", "out of buffers", "at the rate", "no ring", "slow", "stalled"];
+pub const STATES: [&str; 8] = [
+    "open",
+    "at the limit",
+    "out of buffers",
+    "at the rate",
+    "no ring",
+    "slow",
+    "stalled",
+    "blocked",
+];
 
 /// Values, each with its time in seconds since the start.
 pub type Series = Vec<(f64, i64)>;

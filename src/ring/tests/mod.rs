@@ -5,7 +5,6 @@ mod queue;
 
 use std::cell::Cell;
 use std::sync::Arc;
-use std::task::Poll;
 
 use vhost_user_backend::{VringMutex, VringT};
 use virtio_queue::desc::split::Descriptor;
@@ -82,10 +81,7 @@ impl Virtqueue {
     /// Opens the device's side, which must be in service, for as long as `device` runs.
     pub fn serve<T>(&self, access: Access, device: impl FnOnce(Ring<'_>) -> T) -> T {
         let mut state = self.vring.get_mut();
-        let Poll::Ready(Some(ring)) = Ring::open(&mut state, self.context(access)) else {
-            panic!("the ring did not open");
-        };
-        device(ring)
+        device(Ring::open(&mut state, self.context(access)).unwrap())
     }
 
     fn context(&self, access: Access) -> Context<'_> {
@@ -93,6 +89,7 @@ impl Virtqueue {
             name: "test",
             memory: &self.memory,
             misses: &self.misses,
+            miss_report: None,
             access,
             log: None,
             error_fd: None,

@@ -36,7 +36,10 @@ fn behind_an_iommu() -> (Virtqueue, Arc<Iotlb>) {
 #[track_caller]
 fn assert_out_of_service(queue: &Virtqueue) {
     let mut state = queue.vring.get_mut();
-    assert!(matches!(Ring::open(&mut state, queue.context(Access::Read)), Poll::Ready(None)));
+    assert!(matches!(
+        Ring::open(&mut state, queue.context(Access::Read)),
+        Err(crate::ring::Closed::Stopped)
+    ));
     assert_eq!(queue.faults(), 1);
 }
 

@@ -39,10 +39,8 @@ const WINDOWS: Driver = Driver { refill_at: 1, kick_at: Some(RING / 4 + 1), ..LI
 struct Simulation {
     driver: Driver,
     policy: Policy,
-    in_flight: InFlight,
     waiting: usize,
-    /// Since the last decision.
-    elapsed: Duration,
+    now: Time,
     avail_index: u16,
     posted: u16,
     free: u16,
@@ -53,18 +51,24 @@ struct Simulation {
     unannounced: u16,
     kicked: bool,
     wake_ups: u32,
-    timeout: Option<Duration>,
+    deadline: Option<Time>,
 }
 
 impl Simulation {
     fn new(mode: LimitMode, driver: Driver) -> Self {
         let (avail_index, mut policy) = (65_000, Policy::new(rules(64, mode)));
-        policy.set_ring(RingState::Running { size: RING, event_idx: driver.interrupts });
+        let event_idx = driver.interrupts;
+        policy.on_ring_started(NewRing {
+            size: RING,
+            event_idx,
+            next_avail: avail_index,
+            unused: true,
+        });
+        policy.on_tap_readable();
         Self {
             policy,
-            in_flight: InFlight::new(RING, avail_index, true),
             waiting: 0,
-            elapsed: Duration::ZERO,
+            now: Time::START,
             avail_index,
             posted: driver.buffers,
             free: 0,
@@ -73,40 +77,37 @@ impl Simulation {
             unannounced: 0,
             kicked: true,
             wake_ups: 0,
-            timeout: None,
+            deadline: None,
             driver,
         }
     }
 
     fn backend(&mut self) {
         let need = self.driver.buffers_per_frame;
-        let wait = loop {
+        loop {
             let caught_up = self.driver.interrupts && self.in_ring == 0;
-            let progress = self.in_flight.observe(self.avail_index, caught_up);
-            let seen = after(std::mem::take(&mut self.elapsed), progress);
-            let decision = self.policy.decide(Observation { tap_readable: true, ..seen });
-            let Some(budget) = decision.budget else { break decision.wait };
+            self.policy
+                .on_ring_seen(self.now, RingView { avail_index: self.avail_index, caught_up });
+            let Some(budget) = self.policy.decide(self.now, Ok(Traffic::UNLIMITED)) else { break };
             let offered = budget.frames.min(self.waiting + budget.reads);
             let delivered = offered.min((self.posted / need).into());
-            for _ in 0..delivered {
-                self.posted -= need;
-                self.in_flight.delivered(need);
-            }
+            self.posted -= need * u16::try_from(delivered).unwrap();
             self.in_ring += delivered;
             self.waiting = self.waiting + budget.reads - delivered;
-            let (waiting, shortage) =
-                (self.waiting, (delivered < offered).then_some(Shortage::NoBuffer));
-            let read = budget.reads;
-            self.policy.complete(BatchOutcome {
-                read,
-                delivered,
-                shortage,
-                waiting,
+            let outcome = BatchOutcome {
+                read: traffic(budget.reads, 0),
+                delivered: traffic(delivered, 0),
+                buffers: &vec![need; delivered],
+                shortage: (delivered < offered).then_some(Shortage::NoBuffer),
+                waiting: WaitingReport { frames: self.waiting, ..WaitingReport::default() },
                 ..BatchOutcome::default()
-            });
-        };
-        self.kick_in = self.in_flight.kick_point(wait.kick.unwrap()).1;
-        (self.timeout, self.kicked) = (wait.timeout, false);
+            };
+            self.policy.on_batch(self.now, &outcome);
+        }
+        let wait = self.policy.wait();
+        self.kick_in = wait.kick.unwrap().buffers;
+        self.deadline = wait.deadline;
+        self.kicked = false;
         self.wake_ups += 1;
     }
 
@@ -118,8 +119,8 @@ impl Simulation {
     fn run(&mut self, ticks: u32) -> u32 {
         let mut consumed = 0;
         for tick in 0..ticks {
-            self.elapsed += TICK;
-            if self.kicked || self.timeout.is_some_and(|timeout| self.elapsed >= timeout) {
+            self.now = self.now + TICK;
+            if self.kicked || self.deadline.is_some_and(|deadline| self.now >= deadline) {
                 self.backend();
             }
             if tick % self.driver.ticks_per_frame == 0 && self.in_ring > 0 {

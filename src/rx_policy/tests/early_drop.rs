@@ -7,19 +7,31 @@ use etherparse::IpEcn;
 use super::*;
 use crate::aqm::FairQueue;
 use crate::packet::{Sampling, Signature, udp};
+use crate::rx_policy::early_drop::Floods;
+use crate::rx_policy::timers::TimerTable;
 
 /// Its clock ticks in milliseconds.
 struct Simulation {
     queue: FairQueue,
     floods: Floods,
+    timers: TimerTable,
+    /// The same time, for the queue and for the policy.
     now: Instant,
+    time: Time,
     dice: fastrand::Rng,
 }
 
 impl Simulation {
     fn new() -> Self {
         let (queue, floods) = (FairQueue::new(0), Floods::default());
-        Self { queue, floods, now: Instant::now(), dice: fastrand::Rng::with_seed(1) }
+        Self {
+            queue,
+            floods,
+            timers: TimerTable::default(),
+            now: Instant::now(),
+            time: Time::START,
+            dice: fastrand::Rng::with_seed(1),
+        }
     }
 
     fn dropping(&self) -> usize {
@@ -31,7 +43,10 @@ impl Simulation {
         let (mut read, mut delivered) = (0, 0);
         for _ in 0..ticks {
             self.now += MS;
-            self.floods.advance(MS);
+            self.time = self.time + MS;
+            if self.timers.pop_expired(self.time).is_some() {
+                self.floods.review(self.time, &mut self.timers);
+            }
             for (port, count) in (0..).zip(offered) {
                 let frame = udp(true, 1, port, IpEcn::ZERO, b"");
                 let mut flows = self.floods.list().iter().map(|flood| &flood.sampling);
@@ -47,7 +62,9 @@ impl Simulation {
                 self.queue.pop();
             }
             let loads = self.queue.count(self.floods.list().iter().map(Flood::watch));
-            self.floods.complete(&loads, self.queue.take_overflowed());
+            let overflowed = self.queue.take_overflowed();
+            let report = WaitingReport { floods: loads, overflowed, ..WaitingReport::default() };
+            self.floods.on_report(self.time, &report, &mut self.timers);
         }
         (read, delivered)
     }
@@ -73,7 +90,7 @@ fn it_ends_when_the_guest_keeps_up() {
     simulation.run(300, &[500], 1000);
     assert_eq!(simulation.run(100, &[500], 1000), (50_000, 50_000));
     simulation.run(1000, &[], 0);
-    assert!(simulation.queue.is_idle() && simulation.floods.next().is_none());
+    assert!(simulation.queue.is_idle() && simulation.timers.next_wake_up().is_none());
 }
 
 #[test]

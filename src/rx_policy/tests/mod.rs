@@ -1,17 +1,20 @@
-//! The policy's rules one by one, against simulated drivers, and as a whole.
+//! The policy's rules one by one, and against simulated drivers. `worker::rx` tests the whole.
 
 mod drivers;
 mod early_drop;
-mod histories;
-mod model;
 mod rules;
+mod script;
+mod watchdog;
 
 use std::num::NonZeroU16;
+use std::time::Duration;
 
 use super::*;
+use crate::rate_limit::Traffic;
 
 const SECOND: Duration = Duration::from_secs(1);
 const MS: Duration = Duration::from_millis(1);
+const NOW: Duration = Duration::ZERO;
 
 fn rules(batch: usize, limit: LimitMode) -> Rules {
     Rules { batch, limit, ..Rules::default() }
@@ -21,13 +24,6 @@ fn fixed(frames: u16) -> LimitMode {
     LimitMode::Fixed(NonZeroU16::new(frames).unwrap())
 }
 
-/// Time has passed, with no limit on the rate, and no word from the TAP.
-fn after(elapsed: Duration, progress: Progress) -> Observation {
-    Observation {
-        elapsed,
-        progress,
-        tap_readable: false,
-        rate: None,
-        quota: Ok(Traffic::UNLIMITED),
-    }
+fn traffic(frames: usize, len: usize) -> Traffic {
+    Traffic { frames, bytes: frames * len, segments: frames }
 }

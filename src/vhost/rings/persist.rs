@@ -38,7 +38,7 @@ impl Vring {
                 Some(Areas::FrontEnd(addresses)) => Some((addresses, self.layout.log_address)),
                 _ => None,
             },
-            stopped: Some(self.stopped.save()),
+            stopped: self.stopped.save(),
             base: queue.map_or(self.base, QueueT::next_avail),
             enablement: match self.state {
                 State::Waiting | State::Running => Enablement::Enabled,
@@ -59,27 +59,23 @@ impl Vring {
     pub fn restore(saved: &SavedRing, files: &mut Files, common: Common<'_>) -> io::Result<Self> {
         let mut ring = Self {
             state: match saved.enablement {
-                Enablement::Undecided if common.enables_all_rings() => State::Waiting,
-                Enablement::Undecided | Enablement::Suspended => State::Suspended,
+                Enablement::Suspended => State::Suspended,
                 Enablement::Enabled => State::Waiting,
                 Enablement::Disabled => State::Disabled,
             },
             layout: Layout::restore((saved.size, saved.addresses)),
-            stopped: saved.stopped.map(Layout::restore).unwrap_or_default(),
+            stopped: Layout::restore(saved.stopped),
             base: saved.base,
             kick: files.take_any(saved.kick)?.map(Arc::new),
             error_fd: files.take_any(saved.error)?.map(Arc::new),
             ..Self::default()
         };
-        // In version 1, a stopped ring kept its layout.
-        if saved.stopped.is_none() && ring.kick.is_none() {
-            ring.stop();
-        }
         if let Some((addresses, log_address)) = saved.untranslated {
             ring.set_addresses(addresses, log_address);
         }
         ring.advance(common).map_err(io::Error::other)?;
-        (ring.call, ring.unchecked) = (files.take_any(saved.call)?, saved.unchecked);
+        ring.call = files.take_any(saved.call)?;
+        ring.unchecked = saved.unchecked;
         if let Some(started) = &ring.started {
             started.queue.set_queue_ready(saved.in_service);
             started.queue.set_call(ring.call.as_ref().map(|call| call.try_clone()).transpose()?);

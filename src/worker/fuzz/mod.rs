@@ -9,8 +9,7 @@ use std::ops::Range;
 use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixDatagram;
 use std::sync::Arc;
-use std::task::Poll;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use arbitrary::Unstructured;
 use vhost_user_backend::VringT;
@@ -27,10 +26,10 @@ use crate::logging::LogLimiter;
 use crate::offload::{Coalescing, Merger, Span};
 use crate::packet::{HEADER_LEN, Offloads};
 use crate::rate_limit::{LimitChanges, Rate, Rates, Unit};
-use crate::ring::{Access, CommandRing, DirtyLog, Ring};
+use crate::ring::{Access, Closed, CommandRing, DirtyLog, Ring};
 use crate::rx_policy::{Backlog, LimitMode, Rules};
 use crate::stats::{PairStats, QueueStats};
-use crate::take_over::WorkerSnapshot;
+use crate::take_over::SavedPair;
 use crate::tap_io::QueueIo;
 
 /// All that outlives an opening of the rings.
@@ -101,14 +100,17 @@ impl<'s> Pair<'s> {
             context(0, Access::Write(config.format.header_len), &stats.rx.queue),
         );
         let tx_ring = Ring::open(tx_state, context(1, Access::Read, &stats.tx.queue));
-        let (Poll::Ready(rx_ring), Poll::Ready(tx_ring)) = (rx_ring, tx_ring) else {
+        let pending = [&rx_ring, &tx_ring].iter().any(|ring| matches!(ring, Err(Closed::Pending)));
+        let rx_ring = rx_ring.map(|ring| (guest.rings[0].id, ring));
+        let mut receiver = rx.attach(Instant::now(), config, rx_ring);
+        if pending {
+            rx.poll(tap, receiver.as_mut()).unwrap();
             guest.answer_misses();
             return 0..0;
-        };
-        let mut receiver = rx.attach(config, rx_ring.map(|ring| (guest.rings[0].id, ring)));
+        }
         let merger = Merger::new(self.coalescing, Span::Neighbours, config.format.header_len);
         let mut tx =
-            tx_ring.map(|ring| Tx::new(0, ring, config, BATCH, merger, &stats.tx, &warnings));
+            tx_ring.ok().map(|ring| Tx::new(0, ring, config, BATCH, merger, &stats.tx, &warnings));
 
         let mut invalidated = 0..0;
         while !input.is_empty() && invalidated.is_empty() {
@@ -121,20 +123,16 @@ impl<'s> Pair<'s> {
                     rx.tap_became_readable();
                 }
                 2 | 3 => guest.watch(|| {
-                    let rings = receiver.iter_mut().map(|receiver| receiver.ring_mut());
-                    let rings = rings.chain(tx.iter_mut().map(Tx::ring_mut));
-                    rings.filter(|_| guest.memory.can_miss()).for_each(Ring::refresh);
                     rx.poll(tap, receiver.as_mut()).unwrap();
                     if let Some(receiver) = &mut receiver {
                         receiver.request_kick(rx.sleep().kick);
-                        receiver.ring().is_blocked().then(|| rx.skip_blocked_time(Duration::ZERO));
                     }
                     tx.iter_mut().for_each(Tx::tap_became_writable);
                     tx.iter_mut().for_each(|tx| _ = tx.poll(tap).unwrap());
                     self.written += std::iter::from_fn(|| host.recv(&mut [0]).ok()).count() as u64;
                 }),
                 4 => guest.watch(|| {
-                    if let Poll::Ready(Some(ring)) =
+                    if let Ok(ring) =
                         Ring::open(control_state, context(2, Access::Both, &uncounted))
                     {
                         let mut ring = CommandRing(ring);
@@ -153,7 +151,6 @@ impl<'s> Pair<'s> {
                 _ => guest.scribble(input),
             }
         }
-        rx.detach(receiver);
         invalidated
     }
 }
@@ -171,14 +168,14 @@ pub fn rings(input: &[u8]) {
 }
 
 /// Has a pair go on from `snapshot`. Nothing may panic or hang.
-pub fn resume(snapshot: WorkerSnapshot, input: &mut Unstructured<'_>) {
+pub fn resume(snapshot: &SavedPair, input: &mut Unstructured<'_>) {
     let stats = PairStats::default();
-    stats.assign(&snapshot.stats);
+    stats.assign(&snapshot.counters.restore());
     let mut pair = Pair::new(input, &stats);
-    pair.rx.restore_snapshot(snapshot.frames.iter(), snapshot.policy_state);
+    pair.rx.restore_snapshot(Instant::now(), snapshot.frames.iter(), &snapshot.policy);
     // Ordinary traffic comes first: four buffers, four frames, and a turn.
     let round = [&[8, 0, 3, 0, 0, 6][..], &[0, 60, 0, 0, 0, 0, 3], &[2]].concat();
     pair.run(&mut Unstructured::new(&round.repeat(3)));
     pair.run(input);
-    pair.rx.take_snapshot();
+    pair.rx.take_snapshot(Instant::now());
 }

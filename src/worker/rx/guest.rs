@@ -1,7 +1,8 @@
-//! The guest's RX ring (virtio 1.2, 5.1.6.4): delivers frames, publishes them, and tells how many
-//! the guest has taken.
+//! The guest's RX ring (virtio 1.2, 5.1.6.4): takes frames, and publishes them.
 //!
 //! Invariant: the guest gets a frame whole, with only the offloads that it accepted, or not at all.
+
+use std::vec::Drain;
 
 use vm_memory::VolatileSlice;
 
@@ -9,7 +10,7 @@ use super::slots::Slots;
 use crate::packet::{HEADER_LEN, Header, MAX_FRAME, MAX_HEADERS, Offloads};
 use crate::rate_limit::Traffic;
 use crate::ring::{MAX_DESCRIPTORS, Ring, Single};
-use crate::rx_policy::{Budget, InFlight, Kick, Progress};
+use crate::rx_policy::{Budget, Kick, RingView};
 use crate::stats::{DropReason, RxStats};
 use crate::worker::pair_config::Format;
 
@@ -36,29 +37,39 @@ pub enum OfferResult {
     NoRoom,
 }
 
+pub enum RingStatus {
+    Running(RingView),
+    /// Its next chain waits for a translation or a page.
+    Blocked,
+    /// It has had a fault, so nothing that the guest writes to it means anything.
+    OutOfService,
+}
+
+/// The frames of one batch.
+pub struct Published<'g> {
+    pub traffic: Traffic,
+    /// How many of the guest's buffers each has filled.
+    pub buffers: Drain<'g, u16>,
+}
+
 pub struct Guest<'a> {
     ring: Ring<'a>,
     format: Format,
-    in_flight: InFlight,
     singles: Vec<Single<'a>>,
-    /// The frames delivered since the last `publish`.
+    /// The frames delivered since the last `publish`, and the buffers of each.
     unpublished: Traffic,
+    buffers: Vec<u16>,
     stats: &'a RxStats,
 }
 
 impl<'a> Guest<'a> {
-    pub(super) fn new(
-        ring: Ring<'a>,
-        format: Format,
-        in_flight: InFlight,
-        stats: &'a RxStats,
-    ) -> Self {
+    pub(super) fn new(ring: Ring<'a>, format: Format, stats: &'a RxStats) -> Self {
         Self {
             ring,
             format,
-            in_flight,
             singles: Vec::new(),
             unpublished: Traffic::default(),
+            buffers: Vec::new(),
             stats,
         }
     }
@@ -67,7 +78,7 @@ impl<'a> Guest<'a> {
         &self.ring
     }
 
-    pub fn ring_mut(&mut self) -> &mut Ring<'a> {
+    pub(super) fn ring_mut(&mut self) -> &mut Ring<'a> {
         &mut self.ring
     }
 
@@ -75,35 +86,39 @@ impl<'a> Guest<'a> {
         self.format.offloads
     }
 
-    /// What the guest has done since the last look.
-    pub(super) fn progress(&mut self) -> Progress {
-        self.in_flight.observe(self.ring.avail_index(), self.ring.guest_caught_up())
+    pub(super) fn ring_status(&self) -> RingStatus {
+        if !self.ring.is_in_service() {
+            return RingStatus::OutOfService;
+        }
+        if self.ring.is_blocked() {
+            return RingStatus::Blocked;
+        }
+        // In this order, a driver that has caught up has all its buffers in the index.
+        let caught_up = self.ring.guest_caught_up();
+        RingStatus::Running(RingView { avail_index: self.ring.avail_index(), caught_up })
     }
 
     /// Before a sleep, asks for the kick that should end it, and checks the ring again. Returns
     /// true if the guest has got that far already.
     pub fn request_kick(&mut self, kick: Option<Kick>) -> bool {
-        let Some((seen, count)) = kick.map(|kick| self.in_flight.kick_point(kick)) else {
+        let Some(Kick { seen, buffers }) = kick else {
             self.ring.suppress_kicks();
             return false;
         };
-        self.ring.request_kick(seen, count)
+        self.ring.request_kick(seen, buffers)
     }
 
     /// The longest frame that the guest's buffers hold now. Those of a blocked ring are not known.
     pub(super) fn room(&mut self) -> usize {
-        if !matches!(self.fit(self.format.header_len + MAX_FRAME), Fit::NotYet) {
-            return MAX_FRAME;
-        } else if self.ring.is_blocked() {
+        let fit = self.fit(self.format.header_len + MAX_FRAME);
+        if !self.ring.is_in_service() || self.ring.is_blocked() {
             return 0;
+        }
+        if !matches!(fit, Fit::NotYet) {
+            return MAX_FRAME;
         }
         let bytes: usize = self.ring.chains().iter().map(|chain| chain.len).sum();
         bytes.saturating_sub(self.format.header_len)
-    }
-
-    /// Lets go of the ring. The count of its frames still holds when the same ring is opened again.
-    pub(super) fn into_in_flight(self) -> InFlight {
-        self.in_flight
     }
 
     /// Takes a chain for each of the next `frames` in one go.
@@ -136,7 +151,7 @@ impl<'a> Guest<'a> {
             Some((single.head, HEADER_LEN + len))
         }));
         frames.pop(total.frames);
-        self.in_flight.delivered_singles(total.frames);
+        self.buffers.resize(self.buffers.len() + total.frames, 1);
         self.unpublished += total;
         self.stats.queue.delivered(total.frames, total.bytes);
         total
@@ -202,19 +217,24 @@ impl<'a> Guest<'a> {
     }
 
     /// Shows the guest the frames of this batch, with at most one interrupt, and returns them.
-    pub(super) fn publish(&mut self) -> Traffic {
+    pub(super) fn publish(&mut self) -> Published<'_> {
         self.ring.publish();
-        std::mem::take(&mut self.unpublished)
+        Published {
+            traffic: std::mem::take(&mut self.unpublished),
+            buffers: self.buffers.drain(..),
+        }
     }
 
     /// Returns the header of a frame that the guest can take, and counts any other as dropped.
     fn check(&self, frame: &[u8], len: usize) -> Option<Header> {
         let header = Header::of(frame);
         let most = if header.is_segmented() { MAX_FRAME } else { self.longest_unsegmented() };
-        let reason = match header.suits(self.format.offloads) {
-            true if len <= most && frame.len() >= HEADER_LEN => return Some(header),
-            true => DropReason::TooBig,
-            false => DropReason::Offload,
+        let reason = if !header.suits(self.format.offloads) {
+            DropReason::Offload
+        } else if len > most || frame.len() < HEADER_LEN {
+            DropReason::TooBig
+        } else {
+            return Some(header);
         };
         self.stats.queue.dropped(reason, 1);
         None
@@ -257,8 +277,11 @@ impl<'a> Guest<'a> {
     }
 
     fn complete(&mut self, len: usize, segments: usize, chains: u16) {
-        (0..chains).fold(self.format.header_len + len, |rest, _| self.ring.complete(rest));
-        self.in_flight.delivered(chains);
+        let mut rest = self.format.header_len + len;
+        for _ in 0..chains {
+            rest = self.ring.complete(rest);
+        }
+        self.buffers.push(chains);
         self.unpublished += Traffic::frame(len, segments);
         self.stats.queue.delivered(1, len);
     }

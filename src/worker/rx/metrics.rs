@@ -2,35 +2,44 @@
 
 use probe::probe;
 
-use crate::rx_policy::{Gauges, Health, Observation};
+use crate::rx_policy::{Gauges, Health, Progress, Time};
 use crate::stats::{RxStats, StopReason};
 
 pub struct Metrics<'s> {
     pair: usize,
     stats: &'s RxStats,
-    /// As last counted.
-    pub gauges: Gauges,
+    /// The state that was last recorded, and when.
+    gauges: Gauges,
+    recorded_at: Time,
 }
 
 impl<'s> Metrics<'s> {
     pub fn new(pair: usize, stats: &'s RxStats) -> Self {
-        Self { pair, stats, gauges: Gauges::default() }
+        Self { pair, stats, gauges: Gauges::default(), recorded_at: Time::START }
     }
 
-    pub fn observe(&self, Observation { elapsed, progress, .. }: Observation) {
+    /// Goes on from a state whose beginning a predecessor has counted.
+    pub fn resume(&mut self, now: Time, gauges: Gauges) {
+        self.gauges = gauges;
+        self.recorded_at = now;
+    }
+
+    pub fn on_progress(&self, progress: Progress) {
         if progress.refilled || progress.consumed > 0 {
             probe!(vhost_user_tap, refill, self.pair, progress.consumed);
         }
-        if self.gauges.intake_stopped {
-            self.stats.stopped_ns.add_time(elapsed);
-        }
-        if let Some(reason) = self.gauges.stop {
-            self.stats.stop_reasons_ns[&reason].add_time(elapsed);
-        }
     }
 
-    pub fn record(&mut self, gauges: Gauges, waiting: usize) {
-        let (before, limit) = (std::mem::replace(&mut self.gauges, gauges), gauges.limit);
+    pub fn record(&mut self, now: Time, gauges: Gauges, waiting: usize) {
+        let (before, limit) = (self.gauges, gauges.limit);
+        if before.intake_stopped {
+            self.stats.stopped_ns.add_time(now - self.recorded_at);
+        }
+        if let Some(reason) = before.stop {
+            self.stats.stop_reasons_ns[&reason].add_time(now - self.recorded_at);
+        }
+        self.resume(now, gauges);
+
         self.stats.queue.held.set(waiting);
         self.stats.limit.set(limit.unwrap_or(0));
         probe!(vhost_user_tap, gate, self.pair, state(gauges), limit.unwrap_or(0));
@@ -41,11 +50,12 @@ impl<'s> Metrics<'s> {
             self.stats.wakes.add(1);
             probe!(vhost_user_tap, wake, self.pair, waiting);
         }
-        match gauges.health {
-            health if health == before.health => {}
-            Health::Normal => {}
-            Health::Slow => self.stats.slow_spells.add(1),
-            Health::Stalled => self.stats.stalls.add(1),
+        if gauges.health != before.health {
+            match gauges.health {
+                Health::Normal => {}
+                Health::Slow => self.stats.slow_spells.add(1),
+                Health::Stalled => self.stats.stalls.add(1),
+            }
         }
     }
 }
@@ -60,5 +70,6 @@ fn state(gauges: Gauges) -> u8 {
         (Health::Normal, None | Some(StopReason::NoRing)) => 4,
         (Health::Slow, _) => 5,
         (Health::Stalled, _) => 6,
+        (Health::Normal, Some(StopReason::Blocked)) => 7,
     }
 }

@@ -1,42 +1,49 @@
-//! From the TAP to the guest: decide, move a batch, complete. `event_loop` calls [`Rx::poll`].
+//! From the TAP to the guest: decide, move a batch, and report it. `event_loop` calls [`Rx::poll`].
 //!
 //! ```text
-//! source (the TAP) --> waiting (in order, or in the fair queue) --> guest (its ring)
+//!          intake                                              delivery
+//! the TAP --------> waiting (in order, or in the fair queue) ----------> guest (its ring)
 //! ```
 //!
-//! Invariant: the three only move frames, and count each one that is dropped. Every decision is the
-//! [`Policy`]'s.
+//! Invariant: these modules only move frames, and count each one that is dropped. Every decision is
+//! the [`Policy`]'s.
 
+mod delivery;
 mod guest;
+mod intake;
 mod metrics;
 mod slots;
-mod source;
+#[cfg(test)]
+mod tests;
 mod waiting;
 
 use std::io;
 use std::time::{Duration, Instant};
 
 pub use guest::Guest;
+use guest::RingStatus;
+use intake::Intake;
 use metrics::Metrics;
-use source::Source;
 use waiting::Waiting;
 
 use super::pair_config::{PairConfig, RingId};
 use super::shared::Status;
-use super::turn::{Turn, Work};
+use super::turn::{TURN, Turn};
 use crate::offload::Coalescing;
-use crate::rate_limit::TokenCache;
-use crate::ring::Ring;
-use crate::rx_policy::{
-    BatchOutcome, Budget, InFlight, Kick, Observation, Policy, RingState, Rules,
-};
+use crate::packet::Offloads;
+use crate::rate_limit::{TokenCache, Traffic};
+use crate::ring::{Closed, Ring};
+use crate::rx_policy::{BatchOutcome, Budget, Health, Kick, NewRing, Policy, Rules, Surplus, Time};
 use crate::stats::{DropReason, RxStats};
-use crate::take_over::PolicyState;
+use crate::take_over::SavedPolicy;
+use crate::tap::EarlyDrop;
 use crate::tap_io::QueueIo;
 
 /// The longest that one flush or drain reads, in case frames keep coming. The longest ring of a TAP
 /// takes a small part of that.
 const MAX_FLUSH: Duration = Duration::from_millis(500);
+/// A timer's slack and a turn of TX take less than this. A worker that is later has lost its CPU.
+const PUNCTUAL: Duration = Duration::from_millis(5);
 
 /// What ends the sleep after a turn: the first of these to come.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -48,56 +55,39 @@ pub struct Sleep {
 
 /// The receive path of one pair. It outlives the guest's rings.
 pub struct Rx<'s> {
-    rules: Rules,
     policy: Policy,
     tokens: TokenCache,
-    source: Source<'s>,
+    intake: Intake<'s>,
     waiting: Waiting<'s>,
     metrics: Metrics<'s>,
     stats: &'s RxStats,
-    /// When the policy last decided, and whether the TAP has been reported readable since.
-    decided: Instant,
-    tap_readable: bool,
-    /// What the last turn ended on, and a change that the control thread has yet to be told.
-    sleep: Sleep,
+    /// [`Time::START`] on the policy's clock.
+    epoch: Instant,
+    /// The end of the last pause. A front end can cause any number, so none makes the worker late.
+    resumed_at: Time,
+    /// The RX ring that the policy knows. After a take-over its id is not known.
+    ring_id: Option<RingId>,
     status: Status,
+    /// The control thread has yet to be told of `status`.
     status_changed: bool,
-    /// The RX ring that the policy's state is about. After a take-over its id is not known.
-    ring: Option<RingId>,
-    /// The frames in that ring, kept here while the worker is paused.
-    in_flight: Option<InFlight>,
 }
 
+/// A frame's path.
 impl<'s> Rx<'s> {
     pub fn new(pair: usize, rules: Rules, coalescing: Coalescing, stats: &'s RxStats) -> Self {
         Self {
-            rules,
             policy: Policy::new(rules),
             tokens: TokenCache::default(),
-            source: Source::new(pair, coalescing, stats),
+            intake: Intake::new(pair, coalescing, stats),
             waiting: Waiting::new(rules.batch, stats),
             metrics: Metrics::new(pair, stats),
             stats,
-            decided: Instant::now(),
-            tap_readable: false,
-            sleep: Sleep::default(),
+            epoch: Instant::now(),
+            resumed_at: Time::START,
+            ring_id: None,
             status: Status::default(),
             status_changed: false,
-            ring: None,
-            in_flight: None,
         }
-    }
-
-    pub fn set_rules(&mut self, rules: Rules) {
-        if rules != self.rules {
-            self.rules = rules;
-            self.policy = std::mem::take(&mut self.policy).with_rules(rules);
-        }
-    }
-
-    /// Where batches of frames are read to.
-    pub fn slot_memory(&mut self) -> &mut [u8] {
-        self.waiting.slots().memory()
     }
 
     /// Moves batches until the policy gives no budget, or TX is due its turn.
@@ -106,73 +96,97 @@ impl<'s> Rx<'s> {
         tap: &mut QueueIo,
         mut guest: Option<&mut Guest<'_>>,
     ) -> io::Result<Turn> {
-        let mut total = Work::default();
-        while let Some(budget) = self.decide(guest.as_deref_mut(), total.ends_turn()) {
-            let (batch, work) = self.move_frames(budget, tap, guest.as_deref_mut())?;
-            self.policy.complete(batch);
-            total.add_batch(work);
-        }
-        Ok(total.into())
-    }
-
-    /// Returns no budget at the end of a turn, and notes the rest of the decision then.
-    fn decide(&mut self, mut guest: Option<&mut Guest<'_>>, yields: bool) -> Option<Budget> {
-        let now = Instant::now();
-        let seen = Observation {
-            elapsed: now - std::mem::replace(&mut self.decided, now),
-            tap_readable: std::mem::take(&mut self.tap_readable),
-            progress: guest.as_deref_mut().map(Guest::progress).unwrap_or_default(),
-            rate: self.tokens.bits_per_second(),
-            quota: self.tokens.quota(now).map_err(|due| due - now),
-        };
-        let decision = self.policy.decide(seen);
-        self.metrics.observe(seen);
-        self.metrics.record(decision.gauges, self.waiting.len());
-        decision.budget.filter(|_| !yields).or_else(|| {
-            let deadline = decision.wait.timeout.and_then(|timeout| now.checked_add(timeout));
-            self.sleep = Sleep { tap: decision.wait.tap, kick: decision.wait.kick, deadline };
-            self.status_changed |= self.status.update(&decision, || guest.map_or(0, Guest::room));
-            if !decision.keeps_fair_queue {
-                self.waiting.free_fair_queue();
+        let _translations = guest.as_deref_mut().and_then(|guest| guest.ring_mut().begin_turn());
+        let mut handled = Traffic::default();
+        loop {
+            let now = Instant::now();
+            let Some(budget) = self.decide(now, guest.as_deref_mut()) else { break };
+            if handled.reaches(TURN) {
+                break;
             }
-            None
-        })
+            handled += self.move_batch(now, budget, tap, guest.as_deref_mut())?;
+        }
+        self.end_turn(guest);
+        Ok(Turn::after(handled))
     }
 
-    fn move_frames(
+    /// Tells the policy what has happened since the last batch, and asks it about the next.
+    fn decide(&mut self, instant: Instant, guest: Option<&mut Guest<'_>>) -> Option<Budget> {
+        let now = self.time(instant);
+        if let Some(deadline) = self.policy.deadline() {
+            let due = deadline.max(self.resumed_at) + PUNCTUAL;
+            if now > due {
+                self.policy.on_worker_late(now - due);
+            }
+        }
+        match guest.map(|guest| guest.ring_status()) {
+            Some(RingStatus::Running(view)) => {
+                let progress = self.policy.on_ring_seen(now, view);
+                self.metrics.on_progress(progress);
+            }
+            Some(RingStatus::Blocked) => self.policy.on_ring_blocked(),
+            Some(RingStatus::OutOfService) => self.policy.on_ring_stopped(),
+            None => {}
+        }
+        let quota = self.tokens.quota(instant).map_err(|due| self.time(due));
+        let budget = self.policy.decide(now, quota);
+        self.metrics.record(now, self.policy.gauges(), self.waiting.len());
+        budget
+    }
+
+    /// Returns the frames that it has handled, and at least one, so that every turn ends.
+    fn move_batch(
         &mut self,
+        now: Instant,
         budget: Budget,
         tap: &mut QueueIo,
         mut guest: Option<&mut Guest<'_>>,
-    ) -> io::Result<(BatchOutcome, Work)> {
-        let intake = self.source.read(tap, budget, self.waiting.slots(), guest.as_deref_mut())?;
-        let offered = self.waiting.deliver(budget, guest.as_deref_mut(), self.decided);
-        let delivered = guest.map(Guest::publish).unwrap_or_default();
-        self.tokens.spend(delivered, self.decided);
-        let batch = BatchOutcome {
-            read: intake.work.frames,
-            read_bytes: intake.work.bytes,
-            tap_empty: intake.tap_empty,
-            delivered: delivered.frames,
+    ) -> io::Result<Traffic> {
+        let read = self.intake.read(tap, budget, self.waiting.slots(), guest.as_deref_mut())?;
+        let offered = delivery::deliver(&mut self.waiting, guest.as_deref_mut(), budget, now);
+        let published = guest.map(Guest::publish);
+        let delivered = published.as_ref().map(|batch| batch.traffic).unwrap_or_default();
+        self.tokens.spend(delivered, now);
+        let outcome = BatchOutcome {
+            read: read.traffic,
+            tap_empty: read.tap_empty,
+            delivered,
+            buffers: published.as_ref().map_or(&[], |batch| batch.buffers.as_slice()),
             head_moved: offered.head_moved,
             shortage: offered.shortage,
-            ..self.waiting.report(self.policy.floods())
+            waiting: self.waiting.report(self.policy.floods()),
         };
-        Ok((batch, intake.work.max(offered.work)))
+        self.policy.on_batch(self.time(now), &outcome);
+        Ok(read.traffic.max(offered.handled).max(Traffic::frame(0, 1)))
+    }
+
+    /// Applies the part of the last decision that concerns no batch.
+    fn end_turn(&mut self, guest: Option<&mut Guest<'_>>) {
+        if !self.policy.keeps_fair_queue() {
+            self.waiting.free_fair_queue();
+        }
+        let health = self.policy.health();
+        let early_drop = if health == Health::Stalled {
+            Some(EarlyDrop::LongerThan(guest.map_or(0, Guest::room)))
+        } else {
+            self.status.early_drop_for(self.policy.floods())
+        };
+        let gso = self.policy.gso(self.tokens.bits_per_second());
+        let status = Status { health, early_drop, gso };
+        if status != self.status {
+            self.status = status;
+            self.status_changed = true;
+        }
     }
 
     pub fn sleep(&self) -> Sleep {
-        self.sleep
+        let wait = self.policy.wait();
+        let deadline = wait.deadline.map(|deadline| self.epoch + (deadline - Time::START));
+        Sleep { tap: wait.tap, kick: wait.kick, deadline }
     }
 
     pub fn tap_became_readable(&mut self) {
-        self.tap_readable = true;
-    }
-
-    /// The ring has just been blocked for `time`. For the policy that takes none.
-    pub fn skip_blocked_time(&mut self, time: Duration) {
-        self.decided += time.min(self.decided.elapsed());
-        self.policy.retry_delivery();
+        self.policy.on_tap_readable();
     }
 
     /// The guest's health and the settings for the TAP, if they have changed since the last call.
@@ -180,100 +194,120 @@ impl<'s> Rx<'s> {
         std::mem::take(&mut self.status_changed).then(|| self.status.clone())
     }
 
-    /// Takes the RX ring of a new configuration, if that has one. What the policy has learnt about
-    /// a ring outlives a change of memory or of descriptors.
+    fn time(&self, instant: Instant) -> Time {
+        Time::START + (instant - self.epoch)
+    }
+}
+
+/// What happens while the worker is paused, and as it resumes.
+impl<'s> Rx<'s> {
+    /// Where batches of frames are read to.
+    pub fn slot_memory(&mut self) -> &mut [u8] {
+        self.waiting.slots().memory()
+    }
+
+    pub fn set_rules(&mut self, rules: Rules) {
+        if rules != self.policy.rules() {
+            self.policy.on_rules_changed(rules);
+        }
+    }
+
+    /// Takes a new configuration, and its RX ring if that has opened. What the policy has learnt
+    /// about a ring outlives a change of memory or of descriptors.
     pub fn attach<'a>(
         &mut self,
+        now: Instant,
         config: &PairConfig,
-        ring: Option<(RingId, Ring<'a>)>,
+        ring: Result<(RingId, Ring<'a>), Closed>,
     ) -> Option<Guest<'a>>
     where
         's: 'a,
     {
-        self.tokens = TokenCache::new(&config.limits.to_guest, Instant::now());
-        self.source.set_tenant(config.tenant.clone());
-        let (known, in_flight) = (self.ring.take(), self.in_flight.take());
-        let Some((id, ring)) = ring else {
-            let state = if config.discard_rx { RingState::Disabled } else { RingState::Stopped };
-            self.policy.set_ring(state);
-            return None;
-        };
-        self.ring = Some(id);
-        let in_flight = in_flight.filter(|_| known.is_none_or(|known| known == id));
-        let in_flight = in_flight.unwrap_or_else(|| {
-            let (size, event_idx) = (ring.size(), ring.has_event_idx());
-            self.policy.set_ring(RingState::Running { size, event_idx });
-            InFlight::new(size, ring.next_avail(), ring.is_unused())
-        });
-        Some(Guest::new(ring, config.format, in_flight, self.stats))
-    }
-
-    /// Lets go of the ring when the worker pauses.
-    pub fn detach(&mut self, guest: Option<Guest<'_>>) {
-        self.in_flight = guest.map(Guest::into_in_flight);
+        self.resumed_at = self.time(now);
+        self.tokens = TokenCache::new(&config.limits.to_guest, now);
+        self.intake.set_tenant(config.tenant.clone());
+        match ring {
+            Ok((id, ring)) => {
+                let is_other = self.ring_id.replace(id).is_some_and(|known| known != id);
+                if is_other || !self.policy.gauges().has_ring {
+                    self.policy.on_ring_started(NewRing {
+                        size: ring.size(),
+                        event_idx: ring.has_event_idx(),
+                        next_avail: ring.next_avail(),
+                        unused: ring.is_unused(),
+                    });
+                }
+                return Some(Guest::new(ring, config.format, self.stats));
+            }
+            Err(Closed::Pending) => self.policy.on_ring_blocked(),
+            Err(Closed::Stopped) if config.discard_rx => self.policy.on_ring_disabled(),
+            Err(Closed::Stopped) => self.policy.on_ring_stopped(),
+        }
+        None
     }
 
     /// Reads the TAP until it is empty, or until a further frame might be dropped.
     pub fn drain(&mut self, tap: &mut QueueIo) -> io::Result<()> {
-        let start = Instant::now();
-        while self.waiting.has_room(self.rules.batch) {
-            self.waiting.enqueue(None, start);
-            let intake = self.source.stage(tap, self.rules.batch, self.waiting.slots())?;
-            if intake.tap_empty || start.elapsed() >= MAX_FLUSH {
+        let (start, batch) = (Instant::now(), self.policy.rules().batch);
+        while self.waiting.has_room(batch) {
+            self.waiting.enqueue(Offloads::all(), start);
+            let read = self.intake.read_into_slots(tap, batch, self.waiting.slots())?;
+            if read.tap_empty || start.elapsed() >= MAX_FLUSH {
                 break;
             }
         }
-        self.recount();
+        self.report_waiting(start);
         Ok(())
-    }
-
-    /// Gives up the waiting frames, oldest first. They still count as held.
-    pub fn take_snapshot(&mut self) -> (Vec<Vec<u8>>, PolicyState) {
-        let (policy, in_flight) = (self.policy.clone(), self.in_flight.clone());
-        let policy_state = PolicyState { policy, in_flight, elapsed: self.decided.elapsed() };
-        (self.waiting.take_all(Instant::now()), policy_state)
-    }
-
-    /// Takes such frames, when none waits. For the policy, no time has passed since
-    /// `take_snapshot`. A state that it cannot have had costs only what it has learnt.
-    pub fn restore_snapshot(
-        &mut self,
-        frames: impl Iterator<Item = impl AsRef<[u8]>>,
-        policy_state: Option<PolicyState>,
-    ) {
-        let now = Instant::now();
-        frames.for_each(|frame| self.waiting.push(frame.as_ref(), now));
-        if let Some(PolicyState { policy, elapsed, in_flight }) =
-            policy_state.filter(PolicyState::is_plausible)
-        {
-            (self.policy, self.ring) = (policy.with_rules(self.rules), None);
-            (self.in_flight, self.metrics.gauges) = (in_flight, self.policy.gauges());
-            self.decided = now.checked_sub(elapsed).unwrap_or(now);
-        }
-        self.recount();
-    }
-
-    fn recount(&mut self) {
-        self.policy.complete(self.waiting.report(self.policy.floods()));
-        self.metrics.record(self.policy.gauges(), self.waiting.len());
     }
 
     /// Discards all frames, those in the TAP too, and starts afresh.
     pub fn flush(&mut self, tap: &mut QueueIo, reason: DropReason) -> io::Result<()> {
-        let start = Instant::now();
+        let (start, rules) = (Instant::now(), self.policy.rules());
         self.waiting.discard(reason);
         loop {
-            let intake = self.source.stage(tap, self.rules.batch, self.waiting.slots())?;
+            let read = self.intake.read_into_slots(tap, rules.batch, self.waiting.slots())?;
             self.waiting.discard(reason);
-            if intake.tap_empty || start.elapsed() >= MAX_FLUSH {
+            if read.tap_empty || start.elapsed() >= MAX_FLUSH {
                 break;
             }
         }
-        (self.policy, self.in_flight) = (Policy::new(self.rules), None);
-        self.decide(None, true);
+        self.policy = Policy::new(rules);
+        self.report_waiting(start);
+        self.end_turn(None);
         Ok(())
     }
-}
 
-#[cfg(test)]
-mod tests;
+    /// Gives up the waiting frames, oldest first. They still count as held.
+    pub fn take_snapshot(&mut self, now: Instant) -> (Vec<Vec<u8>>, SavedPolicy) {
+        (self.waiting.take_all(now), self.policy.save(self.time(now)))
+    }
+
+    /// Takes such frames, when none waits. For the policy, no time has passed since `take_snapshot`.
+    pub fn restore_snapshot(
+        &mut self,
+        now: Instant,
+        frames: impl Iterator<Item = impl AsRef<[u8]>>,
+        saved: &SavedPolicy,
+    ) {
+        self.policy = Policy::restore(saved, self.policy.rules(), self.time(now));
+        self.ring_id = None;
+        self.metrics.resume(self.time(now), self.policy.gauges());
+        self.put_back(now, frames);
+        self.report_waiting(now);
+    }
+
+    fn put_back(&mut self, now: Instant, frames: impl Iterator<Item = impl AsRef<[u8]>>) {
+        for frame in frames {
+            self.waiting.push(frame.as_ref(), now);
+        }
+        if self.policy.surplus() == Surplus::Queue {
+            self.waiting.enqueue(Offloads::all(), now);
+        }
+    }
+
+    fn report_waiting(&mut self, instant: Instant) {
+        let now = self.time(instant);
+        self.policy.on_waiting_changed(now, &self.waiting.report(self.policy.floods()));
+        self.metrics.record(now, self.policy.gauges(), self.waiting.len());
+    }
+}

@@ -7,23 +7,20 @@
 
 use std::time::Instant;
 
-use super::guest::{Guest, OfferResult};
 use super::slots::{SLOT, Slots};
 use crate::aqm::{FairQueue, Losses};
 use crate::offload::Segmenter;
 use crate::packet::{HEADER_LEN, Offloads};
-use crate::rx_policy::{BatchOutcome, Budget, Flood, OversizeRule, Shortage, Surplus};
+use crate::rate_limit::Traffic;
+use crate::rx_policy::{Flood, WaitingReport};
 use crate::stats::{DropReason, RxStats};
-use crate::worker::turn::Work;
 
-/// What came of offering frames to the guest.
-#[derive(Clone, Copy, Debug, Default)]
-pub struct DeliveryOutcome {
-    /// The frames that it got, or can never take.
-    pub work: Work,
-    pub head_moved: bool,
-    /// The next one lacks buffers.
-    pub shortage: Option<Shortage>,
+/// The frame or the segment whose turn it is.
+pub struct Front<'w> {
+    /// With the TAP's header.
+    pub frame: &'w mut [u8],
+    /// The segments of the same frame that follow it.
+    pub segments_behind: usize,
 }
 
 pub struct Waiting<'s> {
@@ -40,13 +37,12 @@ pub struct Waiting<'s> {
 
 impl<'s> Waiting<'s> {
     pub fn new(batch: usize, stats: &'s RxStats) -> Self {
-        let (slots_segmenter, fair_segmenter) = Default::default();
         Self {
             slots: Slots::new(batch),
             fair: None,
             queued: false,
-            slots_segmenter,
-            fair_segmenter,
+            slots_segmenter: Segmenter::default(),
+            fair_segmenter: Segmenter::default(),
             stats,
         }
     }
@@ -66,104 +62,66 @@ impl<'s> Waiting<'s> {
         &mut self.slots
     }
 
-    /// Gives the guest what `budget` allows, and does with the rest what it says.
-    pub fn deliver(
-        &mut self,
-        budget: Budget,
-        mut guest: Option<&mut Guest<'_>>,
-        now: Instant,
-    ) -> DeliveryOutcome {
-        let mut queued = Work::default();
-        if budget.surplus == Surplus::Queue
-            && self.fair.as_ref().is_some_and(|fair| !fair.is_idle())
+    /// The same, if no waiting frame is elsewhere, or half segmented.
+    pub fn all_in_slots(&mut self) -> Option<&mut Slots> {
+        (self.fair_len() == 0 && self.slots_segmenter.is_idle()).then_some(&mut self.slots)
+    }
+
+    pub fn fair_queue_is_idle(&self) -> bool {
+        self.fair.as_ref().is_none_or(FairQueue::is_idle)
+    }
+
+    /// The next frame for a guest that has accepted `offloads`. With `managed`, CoDel may drop or
+    /// mark frames of the fair queue.
+    #[inline]
+    pub fn front(&mut self, offloads: Offloads, managed: bool, now: Instant) -> Option<Front<'_>> {
+        let (whole, segmenter) = match &mut self.fair {
+            Some(fair) if fair.len() > 0 => (fair.front(managed, now)?, &mut self.fair_segmenter),
+            _ => (self.slots.front()?, &mut self.slots_segmenter),
+        };
+        let frame = segmenter.part(whole, offloads);
+        Some(Front { frame, segments_behind: segmenter.following() })
+    }
+
+    /// Removes what `front` has returned.
+    #[inline]
+    pub fn pop_front(&mut self) {
+        if let Some(fair) = &mut self.fair
+            && fair.len() > 0
         {
-            queued += self.enqueue(guest.as_deref(), now);
-        }
-        let mut offered =
-            guest.as_mut().map(|guest| self.offer(budget, guest, now)).unwrap_or_default();
-        match budget.surplus {
-            Surplus::Hold => {}
-            Surplus::Queue => queued += self.enqueue(guest.as_deref(), now),
-            Surplus::Discard(reason) => self.discard(reason),
-        }
-        offered.work = offered.work.max(queued);
-        offered
-    }
-
-    fn offer(&mut self, budget: Budget, guest: &mut Guest<'_>, now: Instant) -> DeliveryOutcome {
-        let (mut offered, offloads) = (DeliveryOutcome::default(), guest.offloads());
-        if self.fair_len() == 0 && self.slots_segmenter.is_idle() {
-            offered.work = guest.offer_singles(&mut self.slots, budget).into();
-            offered.head_moved = offered.work.frames > 0;
-        }
-        guest.prefetch((budget.frames - offered.work.frames).min(self.len()));
-        while offered.work.frames < budget.frames && !guest.unpublished().reaches(budget.quota) {
-            let fair = self.fair.as_mut().filter(|fair| fair.len() > 0);
-            let from_queue = fair.is_some();
-            let (front, segmenter) = match fair {
-                Some(fair) => {
-                    (fair.front(budget.surplus == Surplus::Queue, now), &mut self.fair_segmenter)
-                }
-                None => (self.slots.front(), &mut self.slots_segmenter),
-            };
-            let Some(frame) = front.map(|frame| segmenter.part(frame, offloads)) else { break };
-            let len = frame.len();
-            if let following @ 1.. = segmenter.following() {
-                guest.prefetch((1 + following).min(budget.frames - offered.work.frames));
+            if self.fair_segmenter.advance() {
+                fair.pop();
             }
-            match (guest.offer(frame), budget.surplus) {
-                (OfferResult::Done, _) => {}
-                (OfferResult::NoRoom, Surplus::Discard(reason)) => {
-                    self.stats.queue.dropped(reason, 1)
-                }
-                (OfferResult::NoRoom, _) => {
-                    offered.shortage = self.shortage(budget.oversize, guest);
-                    if offered.shortage.is_some() {
-                        break;
-                    }
-                    self.stats.queue.dropped(DropReason::TooBig, 1);
-                }
-            }
-            offered.work.add_frame(len);
-            offered.head_moved = true;
-            match self.fair.as_mut().filter(|_| from_queue) {
-                Some(fair) if self.fair_segmenter.advance() => fair.pop(),
-                None if self.slots_segmenter.advance() => self.slots.pop(1),
-                Some(_) | None => {}
-            }
-        }
-        offered
-    }
-
-    /// The first frame does not fit. Returns nothing if `rule` has it dropped.
-    fn shortage(&self, rule: OversizeRule, guest: &mut Guest<'_>) -> Option<Shortage> {
-        let rule = if guest.unpublished().frames == 0 { rule } else { OversizeRule::Keep };
-        let mut lens = self.slots.lens().chain(self.fair.iter().flat_map(FairQueue::lens));
-        match (guest.room(), rule) {
-            (0, _) => Some(Shortage::NoBuffer),
-            (_, OversizeRule::Drop) => None,
-            (room, OversizeRule::DropIfInTheWay) if lens.any(|len| len <= HEADER_LEN + room) => {
-                None
-            }
-            _ => Some(Shortage::TooFew(rule)),
+        } else if self.slots_segmenter.advance() {
+            self.slots.pop(1);
         }
     }
 
-    /// Moves the frames in the slots to the fair queue, as `guest` can take them.
-    pub fn enqueue(&mut self, guest: Option<&Guest<'_>>, now: Instant) -> Work {
-        let (offloads, mut work) =
-            (guest.map_or(Offloads::all(), Guest::offloads), Work::default());
+    pub fn drop_front(&mut self, reason: DropReason) {
+        self.stats.queue.dropped(reason, 1);
+        self.pop_front();
+    }
+
+    /// Whether a frame behind the front one is that short, without its header.
+    pub fn has_frame_of_at_most(&self, bytes: usize) -> bool {
+        let queued = self.fair.iter().flat_map(FairQueue::lens);
+        self.slots.lens().chain(queued).any(|len| len <= HEADER_LEN + bytes)
+    }
+
+    /// Moves the frames in the slots to the fair queue, as a guest with `offloads` can take them.
+    pub fn enqueue(&mut self, offloads: Offloads, now: Instant) -> Traffic {
+        let mut moved = Traffic::default();
         while let Some(frame) = self.slots.front() {
             let fair = self.fair.get_or_insert_with(|| FairQueue::new(HEADER_LEN));
             self.queued = true;
             let part = self.slots_segmenter.part(frame, offloads);
-            work.add_frame(part.len());
+            moved += Traffic::frame(part.len(), 1);
             fair.push(part, now);
             if self.slots_segmenter.advance() {
                 self.slots.pop(1);
             }
         }
-        work
+        moved
     }
 
     /// Takes out all frames. One that is being segmented comes as the rest of its segments.
@@ -187,7 +145,7 @@ impl<'s> Waiting<'s> {
     /// Adds a frame as if it had been read.
     pub fn push(&mut self, frame: &[u8], now: Instant) {
         if self.slots.is_full() {
-            self.enqueue(None, now);
+            self.enqueue(Offloads::all(), now);
         }
         let frame = &frame[..frame.len().min(SLOT)];
         self.slots.push(|slot| {
@@ -210,16 +168,18 @@ impl<'s> Waiting<'s> {
         self.fair = None;
     }
 
-    /// Its part of the outcome of a batch.
-    pub fn report(&mut self, floods: &[Flood]) -> BatchOutcome {
-        let mut batch = BatchOutcome::default();
+    /// The fair queue counts `floods` from now on.
+    pub fn report(&mut self, floods: &[Flood]) -> WaitingReport {
+        let mut report = WaitingReport::default();
         if self.fair.is_some() || !floods.is_empty() {
             let fair = self.fair.get_or_insert_with(|| FairQueue::new(HEADER_LEN));
-            (batch.floods, batch.overflowed) =
-                (fair.count(floods.iter().map(Flood::watch)), fair.take_overflowed());
-            batch.queued = std::mem::replace(&mut self.queued, fair.len() > 0);
+            report.floods = fair.count(floods.iter().map(Flood::watch));
+            report.overflowed = fair.take_overflowed();
+            report.queued = std::mem::replace(&mut self.queued, fair.len() > 0);
         }
-        BatchOutcome { added: self.count_changes(), waiting: self.len(), ..batch }
+        report.added = self.count_changes();
+        report.frames = self.len();
+        report
     }
 
     pub fn free_fair_queue(&mut self) {

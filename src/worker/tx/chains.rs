@@ -14,7 +14,7 @@ use crate::ring::{Chain, Ring};
 use crate::stats::DropReason;
 use crate::tap_io::{Outcome, QueueIo};
 use crate::worker::pair_config::PairConfig;
-use crate::worker::turn::Work;
+use crate::worker::turn::TURN;
 
 /// A chain in a batch.
 #[derive(Clone, Copy)]
@@ -148,7 +148,7 @@ impl Chains {
             self.batch.push(Outgoing { first_slice, slices: chain.slices, cost, fate, head });
             first_slice += chain.slices;
             total += cost;
-            if total.reaches(quota) || Work::from(total).ends_turn() {
+            if total.reaches(quota) || total.reaches(TURN) {
                 break;
             }
         }

@@ -21,7 +21,7 @@ use probe::probe;
 
 use self::{chains::Chains, filter::Filter, singles::Singles, tally::Tally};
 use super::pair_config::PairConfig;
-use super::turn::{Turn, Work};
+use super::turn::{TURN, Turn};
 use crate::logging::LogLimiter;
 use crate::offload::Merger;
 use crate::rate_limit::{TokenCache, Traffic};
@@ -79,10 +79,11 @@ impl<'a> Tx<'a> {
     }
 
     pub fn poll(&mut self, tap: &mut QueueIo) -> io::Result<Turn> {
-        let mut total = Work::default();
+        let _translations = self.ring.begin_turn();
+        let mut total = Traffic::default();
         self.count_wait();
         self.deadline = None;
-        while self.blocked.is_none() && !total.ends_turn() {
+        while self.blocked.is_none() && !total.reaches(TURN) {
             let Some(sender) = self.next_batch() else { break };
             self.ring.suppress_kicks();
             let now = Instant::now();
@@ -102,9 +103,9 @@ impl<'a> Tx<'a> {
             self.tokens.spend(cost, now);
             self.ring.publish();
             probe!(vhost_user_tap, tx_batch, self.pair, cost.frames);
-            total += cost.into();
+            total += cost;
         }
-        Ok(total.into())
+        Ok(Turn::after(total))
     }
 
     fn send(
@@ -137,10 +138,6 @@ impl<'a> Tx<'a> {
 
     pub fn ring(&self) -> &Ring<'a> {
         &self.ring
-    }
-
-    pub fn ring_mut(&mut self) -> &mut Ring<'a> {
-        &mut self.ring
     }
 
     pub fn awaits_tap(&self) -> bool {

@@ -11,7 +11,7 @@ use crate::packet::{HEADER_LEN, MAX_FRAME, MIN_FRAME};
 use crate::rate_limit::Traffic;
 use crate::ring::{Ring, Single};
 use crate::tap_io::QueueIo;
-use crate::worker::turn::Work;
+use crate::worker::turn::TURN;
 
 pub struct Singles<'a> {
     batch: Vec<Single<'a>>,
@@ -42,7 +42,7 @@ impl<'a> Singles<'a> {
     /// Keeps as many as the turn and `quota` allow. Returns false if `filter` refuses one of those,
     /// which leaves the batch to `chains`.
     pub fn choose_batch(&mut self, quota: Traffic, filter: Option<&mut Filter>) -> bool {
-        self.shorten(|cost| cost.reaches(quota) || Work::from(cost).ends_turn());
+        self.shorten(|cost| cost.reaches(quota) || cost.reaches(TURN));
         let Some((heads, filter)) = self.heads.as_mut().zip(filter) else { return true };
         heads.clear();
         self.batch.iter().all(|single| {

@@ -129,7 +129,7 @@ fn nothing_is_touched_once_its_invalidation_is_acknowledged(host: &Host) {
 
 fn a_miss_holds_its_frames_and_nothing_else(host: &Host) {
     let driver = Driver { pairs: 2, rx_layout: vec![4096], ..behind_iommu(0) };
-    let (backend, wire, mut guest) = plug(host, "--queue-pairs 2 --stall-timeout 200ms", driver);
+    let (backend, wire, mut guest) = plug(host, "--queue-pairs 2 --stall-timeout 1min", driver);
     let (flows, sender) = (flows(&wire, &mut guest), Wire::sender(TAP).unlimited());
     let before = backend.stats();
     let fifth = guest.rx[0].buffer_pages().start + (guest.rx[0].frames + 4) % 256 * Memory::PAGE;
@@ -157,6 +157,7 @@ fn a_miss_holds_its_frames_and_nothing_else(host: &Host) {
     let stats = backend.stats();
     let growth = |path| stats.get(path) - before.get(path);
     assert!(growth("/pairs/0/blocked_ns") > 600_000_000);
+    assert!(growth("/pairs/0/rx/stop_reasons_ns/blocked") > 600_000_000);
     assert!(growth("/pairs/0/rx/stop_reasons_ns/no_buffers") < 600_000_000);
     assert_eq!(
         [stats.losses(), stats.sum("rx/stalls"), growth("/control/iotlb_invalidations")],

@@ -81,7 +81,7 @@ fn block_rx(guest: &Guest, send: impl FnOnce()) -> (Postcopy, u64) {
 /// The wait is longer than that for an IOTLB miss, and than that for a worker's answer.
 fn a_missing_page_holds_only_its_ring(host: &Host) {
     let driver = Driver { pairs: 2, ..Driver::default() };
-    let (backend, wire, mut guest) = plug(host, "--queue-pairs 2 --stall-timeout 2s", driver);
+    let (backend, wire, mut guest) = plug(host, "--queue-pairs 2 --stall-timeout 1min", driver);
     let (flows, sender) = (flows(&wire, &mut guest), Wire::sender(TAP).unlimited());
     let (mut migration, page) = block_rx(&guest, || sender.send_flow(flows[0], 0..200, 60));
     let mut number = 0;

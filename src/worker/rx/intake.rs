@@ -1,4 +1,4 @@
-//! The TAP as a source of frames: a batch of reads, into slots or straight into the guest.
+//! The first half of a batch: reads from the TAP, into slots or straight into the guest.
 
 use std::io;
 use std::sync::Arc;
@@ -12,16 +12,17 @@ use crate::card::Tenant;
 use crate::guard;
 use crate::offload::Coalescing;
 use crate::packet::{HEADER_LEN, Header, Offloads};
+use crate::rate_limit::Traffic;
 use crate::rx_policy::Budget;
 use crate::stats::{DropReason, RxStats};
 use crate::tap_io::{Outcome, QueueIo};
-use crate::worker::turn::Work;
+use crate::worker::turn::TURN;
 
 /// What a batch of reads took from the TAP.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct ReadOutcome {
     /// Its frames include the refused ones.
-    pub work: Work,
+    pub traffic: Traffic,
     /// Frames that the kernel discarded, since no virtio-net header can describe them.
     refused: usize,
     /// The last read found the TAP empty.
@@ -33,10 +34,10 @@ impl ReadOutcome {
         self.tap_empty = outcomes.last() == Some(&Err(Errno::EAGAIN));
         for outcome in outcomes {
             match *outcome {
-                Ok(len) => self.work.add_frame(len as usize),
+                Ok(len) => self.traffic += Traffic::frame(len as usize, 1),
                 Err(Errno::EAGAIN) => {}
                 Err(Errno::EINVAL) => {
-                    self.work.add_frame(0);
+                    self.traffic += Traffic::frame(0, 1);
                     self.refused += 1;
                 }
                 Err(errno) => return Err(errno.into()),
@@ -46,7 +47,7 @@ impl ReadOutcome {
     }
 }
 
-pub struct Source<'s> {
+pub struct Intake<'s> {
     pair: usize,
     stats: &'s RxStats,
     coalescing: Coalescing,
@@ -56,7 +57,7 @@ pub struct Source<'s> {
     scratch: Vec<u8>,
 }
 
-impl<'s> Source<'s> {
+impl<'s> Intake<'s> {
     pub fn new(pair: usize, coalescing: Coalescing, stats: &'s RxStats) -> Self {
         Self { pair, stats, coalescing, tenant: None, scratch: vec![0; SLOT] }
     }
@@ -73,21 +74,21 @@ impl<'s> Source<'s> {
         slots: &mut Slots,
         guest: Option<&mut Guest<'_>>,
     ) -> io::Result<ReadOutcome> {
-        let mut intake = ReadOutcome::default();
+        let mut read = ReadOutcome::default();
         if budget.reads == 0 {
-            return Ok(intake);
+            return Ok(read);
         }
         if let Some(guest) = guest
             && budget.direct > 0
             && self.may_read_into(guest)
         {
-            intake = self.read_direct(tap, budget, slots, guest)?;
+            read = self.read_direct(tap, budget, slots, guest)?;
         }
-        if intake.work.frames == 0 && !intake.tap_empty {
-            intake = self.stage(tap, budget.reads, slots)?;
+        if read.traffic.frames == 0 && !read.tap_empty {
+            read = self.read_into_slots(tap, budget.reads, slots)?;
         }
-        probe!(vhost_user_tap, rx_batch, self.pair, intake.work.frames - intake.refused);
-        Ok(intake)
+        probe!(vhost_user_tap, rx_batch, self.pair, read.traffic.frames - read.refused);
+        Ok(read)
     }
 
     /// A checksum cannot be completed in the guest's memory, and no lease can be believed there.
@@ -98,21 +99,23 @@ impl<'s> Source<'s> {
     }
 
     /// Reads up to `count` frames into `slots`, with one system call.
-    pub fn stage(
+    pub fn read_into_slots(
         &self,
         tap: &mut QueueIo,
         count: usize,
         slots: &mut Slots,
     ) -> io::Result<ReadOutcome> {
-        let (mut intake, earlier) = (ReadOutcome::default(), slots.len());
-        intake.add(slots.fill(tap, count)?)?;
+        let (mut read, earlier) = (ReadOutcome::default(), slots.len());
+        read.add(slots.fill(tap, count)?)?;
         if let Some(tenant) = &self.tenant {
             for index in earlier..slots.len() {
                 let frame = slots.get(index).and_then(|frame| frame.get(HEADER_LEN..));
-                frame.and_then(guard::lease_in).into_iter().for_each(|lease| tenant.learn(lease));
+                if let Some(lease) = frame.and_then(guard::lease_in) {
+                    tenant.learn(lease);
+                }
             }
         }
-        Ok(self.counted(intake))
+        Ok(self.counted(read))
     }
 
     /// Reads frames one by one into the guest's buffers. A batch could not: each read would need
@@ -125,11 +128,11 @@ impl<'s> Source<'s> {
         slots: &mut Slots,
         guest: &mut Guest<'_>,
     ) -> io::Result<ReadOutcome> {
-        let (mut intake, offloads) = (ReadOutcome::default(), guest.offloads());
-        while intake.work.frames < budget.direct
+        let (mut read, offloads) = (ReadOutcome::default(), guest.offloads());
+        while read.traffic.frames < budget.direct
             && !guest.unpublished().reaches(budget.quota)
-            && !intake.tap_empty
-            && !intake.work.ends_turn()
+            && !read.tap_empty
+            && !read.traffic.reaches(TURN)
         {
             let Some(buffers) = guest.direct_buffers() else { break };
             let (header, overflow) = self.scratch.split_at_mut(HEADER_LEN);
@@ -137,7 +140,7 @@ impl<'s> Source<'s> {
             let buffers = buffers.inspect(|buffer| offered += buffer.len());
             batch.push([header.into()].into_iter().chain(buffers).chain([overflow.into()]));
             let outcome = batch.read()?[0];
-            intake.add(&[outcome])?;
+            read.add(&[outcome])?;
             let Ok(len) = outcome.map(|len| (len as usize).saturating_sub(HEADER_LEN)) else {
                 continue;
             };
@@ -147,7 +150,7 @@ impl<'s> Source<'s> {
             }
             guest.complete_direct(&mut self.scratch[..HEADER_LEN], len);
         }
-        Ok(self.counted(intake))
+        Ok(self.counted(read))
     }
 
     /// Copies to `slot` a frame of `len` bytes, which was read with `offered` bytes of the guest's.
@@ -161,12 +164,12 @@ impl<'s> Source<'s> {
         HEADER_LEN + len
     }
 
-    fn counted(&self, intake: ReadOutcome) -> ReadOutcome {
-        self.stats.queue.trips.add(intake.work.frames);
-        self.stats.queue.took_batch(intake.work.frames);
-        if intake.refused > 0 {
-            self.stats.queue.dropped(DropReason::Refused, intake.refused);
+    fn counted(&self, read: ReadOutcome) -> ReadOutcome {
+        self.stats.queue.trips.add(read.traffic.frames);
+        self.stats.queue.took_batch(read.traffic.frames);
+        if read.refused > 0 {
+            self.stats.queue.dropped(DropReason::Refused, read.refused);
         }
-        intake
+        read
     }
 }
