@@ -22,8 +22,8 @@ use rustix::net::{
 
 use crate::cli::start_up::refuses;
 use crate::support::common::{as_nobody, lossless, plug, run, without_buffers};
-use crate::support::tools::Tool::FirstRelease;
-use crate::support::tools::{FIRST_RELEASE, fetched};
+use crate::support::tools::Tool::{FirstRelease, LastRelease};
+use crate::support::tools::{FIRST_RELEASE, LAST_RELEASE, fetched};
 
 on_both_engines!(
     a_hundred_upgrades_lose_repeat_and_reorder_nothing[Backpressure],
@@ -33,6 +33,7 @@ on_both_engines!(
 
 once!(
     the_first_release_hands_over_under_traffic[Backpressure, FirstRelease],
+    the_last_release_hands_over_under_traffic[Backpressure, LastRelease],
     the_first_release_hands_over_a_pause[FirstRelease],
     a_frame_that_is_half_segmented_passes_on[Uso],
     large_frames_pass_on_to_a_successor_that_does_not_coalesce,
@@ -71,7 +72,13 @@ fn the_first_release_hands_over_under_traffic(host: &Host) {
     upgrade_under_traffic(host, first_release(host, &options), &options, 1);
 }
 
-/// That release keeps the frames of a pause only if the rings were stopped.
+fn the_last_release_hands_over_under_traffic(host: &Host) {
+    let options = lossless("--queue-pairs 2");
+    let backend = Backend::start_as(Command::new(fetched(LAST_RELEASE)), host, TAP, &options);
+    upgrade_under_traffic(host, backend, &options, 1);
+}
+
+/// The first release keeps the frames of a pause only if the rings were stopped.
 fn the_first_release_hands_over_a_pause(host: &Host) {
     let options = lossless("--queue-pairs 2");
     for (how, waiting) in [(Halt::Stop, 200), (Halt::Disable, 0)] {

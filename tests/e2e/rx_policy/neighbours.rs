@@ -3,16 +3,23 @@
 use std::time::Duration;
 
 use rig::KernelFeature::Backpressure;
+use rig::features::{ACCESS_PLATFORM, MODERN};
 use rig::frame::Checker;
-use rig::{Behaviour, Driver, Host, Neighbours, TAP, Wire, wait_until};
+use rig::protocol::Request;
+use rig::{Backend, Behaviour, Driver, Host, Memory, Neighbours, TAP, Wire, wait_until};
 
-use crate::support::common::{lossless, plug};
+use crate::support::common::{lossless, plug, without_buffers};
+use crate::vhost::postcopy::block_rx;
 
 once!(
     a_crawling_guest_releases_a_shared_socket[Backpressure],
     a_guest_that_runs_in_bursts_releases_a_shared_socket[Backpressure],
     without_a_timeout_a_crawling_guest_loses_nothing[Backpressure],
     an_overloaded_guest_loses_nothing[Backpressure],
+    a_corrupt_ring_with_a_rising_index_releases_its_sender[Backpressure],
+    buffers_that_are_mapped_late_release_their_sender[Backpressure],
+    an_interrupted_migration_releases_its_sender[Backpressure],
+    endless_removals_of_memory_do_not_hold_frames[Backpressure],
 );
 
 fn releases_its_neighbour(host: &Host, behaviour: Behaviour) {
@@ -64,4 +71,87 @@ fn an_overloaded_guest_loses_nothing(host: &Host) {
         }
     });
     assert!(backend.stats().sum("rx/stopped_ns") > 2_000_000_000);
+}
+
+const SHORT_TIMEOUT: &str = "--stall-timeout 500ms";
+
+/// Leaves frames in the qdisc, and returns their socket.
+fn held_sender() -> Wire {
+    let sender = Wire::sender(TAP).unlimited();
+    sender.send_flow(1, 0..1000, 60);
+    sender
+}
+
+/// The guest or its front end makes the `step` over and over.
+fn expect_release(backend: &Backend, sender: &Wire, mut step: impl FnMut()) {
+    wait_until("the sender is released", || {
+        step();
+        sender.unsent_bytes() == 0
+    });
+    let stats = backend.stats();
+    assert!(stats.sum("rx/stalls") + stats.sum("rx/slow_spells") > 0, "it was never held");
+}
+
+fn a_corrupt_ring_with_a_rising_index_releases_its_sender(host: &Host) {
+    let (backend, _, mut guest) = plug(host, SHORT_TIMEOUT, without_buffers());
+    backend.distrust_guests();
+    let queue = &mut guest.rx[0].queue;
+    queue.offer(queue.size);
+    queue.publish();
+    expect_release(&backend, &held_sender(), || {
+        queue.offer(0);
+        queue.expose();
+    });
+    backend.wait_until("it has stalled", rig::Stats::is_stalled);
+    assert_eq!(backend.stats().sum("rx/faults"), 1);
+}
+
+/// Each buffer is mapped shortly before the guest would stall.
+fn buffers_that_are_mapped_late_release_their_sender(host: &Host) {
+    let features = MODERN | ACCESS_PLATFORM;
+    let driver = Driver { features, rx_layout: vec![4096], ..Driver::default() };
+    let (backend, _, guest) = plug(host, SHORT_TIMEOUT, driver);
+    let (pages, start) = (guest.rx[0].buffer_pages(), std::time::Instant::now());
+    guest.iommu().restrict(pages.clone(), 0);
+    let mut mapped = 0;
+    expect_release(&backend, &held_sender(), || {
+        if start.elapsed() > Duration::from_millis(300 * mapped) {
+            mapped += 1;
+            guest.iommu().allow_below(pages.start + mapped * Memory::PAGE);
+        }
+    });
+    assert!((1..=mapped).contains(&backend.stats().sum("rx/frames")));
+}
+
+fn an_interrupted_migration_releases_its_sender(host: &Host) {
+    let (backend, wire, mut guest) = plug(host, SHORT_TIMEOUT, Driver::default());
+    let (mut migration, page) = block_rx(&guest, || wire.send_flow(1, 0..1, 60));
+    expect_release(&backend, &held_sender(), || ());
+    migration.supply(page);
+    migration.end(&guest);
+    backend.wait_until("it takes a frame again", |stats| {
+        wire.send_flow(1, 0..1, 60);
+        !stats.is_stalled()
+    });
+    backend.expect_asleep();
+    while guest.rx[0].try_receive().is_some() {}
+    guest.exchange(&wire, 60);
+}
+
+/// The workers pause after each removal, in case the region is about to be added again.
+fn endless_removals_of_memory_do_not_hold_frames(host: &Host) {
+    let (_backend, wire, mut guest) = plug(host, "--memory-regions 512", Driver::default());
+    let remove = |guest: &rig::Guest| {
+        guest.front_end.set(Request::RemMemReg, &[0, 1 << 40, 4096, 0, 0], &[]);
+        guest.front_end.sync();
+    };
+    remove(&guest);
+    wire.send_flow(1, 0..1, 60);
+    for _ in 0..1_000_000 {
+        remove(&guest);
+        if guest.rx[0].try_receive().is_some() {
+            return;
+        }
+    }
+    panic!("the frame was held for as long as the removals came");
 }

@@ -5,5 +5,5 @@ mod front_ends;
 mod iommu;
 pub mod lifecycle;
 pub mod multiqueue;
-mod postcopy;
+pub mod postcopy;
 mod ring_states;

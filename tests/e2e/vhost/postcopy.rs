@@ -69,7 +69,7 @@ fn each_frame_waits_for_its_pages(host: &Host) {
 }
 
 /// Starts a migration in which the first pair's RX buffers are missing, and returns its first fault.
-fn block_rx(guest: &Guest, send: impl FnOnce()) -> (Postcopy, u64) {
+pub fn block_rx(guest: &Guest, send: impl FnOnce()) -> (Postcopy, u64) {
     guest.stop();
     let mut migration = Postcopy::advise(guest, &[guest.rx[0].buffer_pages()]);
     migration.listen(guest, 1 << 30, Request::SetMemTable);

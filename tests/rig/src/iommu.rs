@@ -95,8 +95,16 @@ impl Iommu {
 
     /// Maps all pages again, and answers the misses that have come for them.
     pub fn allow_all(&self) {
+        self.allow_below(u64::MAX);
+    }
+
+    /// The same for the pages below `end`.
+    pub fn allow_below(&self, end: u64) {
         let mut state = self.state();
-        state.restricted.clear();
+        state.restricted.retain_mut(|(range, _)| {
+            range.start = range.start.max(end);
+            !range.is_empty()
+        });
         for (address, access) in std::mem::take(&mut state.unanswered) {
             state.answer(address, access);
         }

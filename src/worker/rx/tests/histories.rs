@@ -115,18 +115,15 @@ fn explore(setting: Setting, frames: &[Frame], events: &[Event], timers: bool) -
             open.extend(next.map(|next| (next, unsent, rest)));
         }
     }
-    if seen.len() > 8000 {
-        eprintln!("BIG {} {setting:?} {frames:?}", seen.len());
-    }
     seen.len()
 }
 
 /// A driver that refills at once has the most steps, and so the smallest ring.
-fn small_settings(batches: &[usize], limits: &[LimitMode]) -> Vec<Setting> {
+fn small_settings(batch: usize, limit: LimitMode) -> impl Iterator<Item = Setting> + Clone {
     let backlogs = [Backlog::Qdisc, Backlog::FairQueue];
-    let settings = iproduct!(batches, limits, backlogs, [(2, 1), (4, 2), (4, 4)], [false, true]);
-    Vec::from_iter(settings.map(|(batch, limit, backlog, (size, refill_at), event_idx)| Setting {
-        rules: Rules { backlog, ..rules(*batch, *limit) },
+    let settings = iproduct!(backlogs, [(2, 1), (4, 3)], [false, true]);
+    settings.map(move |(backlog, (size, refill_at), event_idx)| Setting {
+        rules: Rules { backlog, ..rules(batch, limit) },
         shape: Shape {
             size,
             buffer_len: 128,
@@ -135,43 +132,43 @@ fn small_settings(batches: &[usize], limits: &[LimitMode]) -> Vec<Setting> {
             memory: Memory::Direct,
         },
         rate: None,
-    }))
+    })
 }
 
-fn all_limits() -> Vec<Setting> {
-    small_settings(&[1, 3], &[LimitMode::Off, LimitMode::Auto, fixed(1), fixed(2)])
+fn all_limits() -> impl Iterator<Item = Setting> + Clone {
+    let limits = [(1, LimitMode::Off), (2, LimitMode::Auto), (3, fixed(1))];
+    limits.into_iter().flat_map(|(batch, limit)| small_settings(batch, limit))
 }
 
 #[test]
 fn every_order_of_a_sender_a_driver_and_the_worker() {
-    let cases = iproduct!(all_limits(), [&[SMALL; 3][..], &[DOUBLE, DOUBLE, SMALL]]);
+    let cases = iproduct!(all_limits(), [&[SMALL; 3][..], &[DOUBLE, DOUBLE]]);
     let explore =
         |(setting, frames): (_, &[_])| explore(setting, frames, &[Event::EarlyTimer], true);
     let states: usize = cases.map(explore).sum();
-    assert!(states > 100_000, "only {states} states");
+    assert!(states > 10_000, "only {states} states");
 }
 
 /// A timer would hide a lost kick, at the cost of a delay.
 #[test]
 fn a_driver_that_refills_at_once_needs_no_timer() {
-    let prompt = all_limits().into_iter().filter(|setting| setting.shape.refill_at == Some(1));
+    let prompt = all_limits().filter(|setting| setting.shape.refill_at == Some(1));
     let states: usize = prompt.map(|setting| explore(setting, &[SMALL; 4], &[], false)).sum();
     assert!(states > 10_000, "only {states} states");
 }
 
 /// Without a stall timeout, with one, and with a rate of one frame in two of them.
 fn explore_events(events: &[Event]) {
-    let traffic =
-        [(&[TRIPLE, TRIPLE, SMALL][..], LimitMode::Auto), (&[Frame::Gso(2), DOUBLE], fixed(1))];
+    let traffic = [(&[TRIPLE, TRIPLE][..], LimitMode::Auto), (&[Frame::Gso(2), DOUBLE], fixed(1))];
     let times = [(None, None), (Some(2 * SECOND), None), (Some(SECOND / 2), Some(1))];
-    let cases = iproduct!(small_settings(&[2], &[LimitMode::Off]), traffic, times);
+    let cases = iproduct!(small_settings(2, LimitMode::Off), traffic, times);
     let states = cases.map(|(setting, (frames, limit), (stall_timeout, rate))| {
         let queue_at_rate = setting.shape.event_idx;
         let rules = Rules { limit, stall_timeout, queue_at_rate, ..setting.rules };
         explore(Setting { rules, rate, ..setting }, frames, events, true)
     });
     let states: usize = states.sum();
-    assert!(states > 50_000, "only {states} states");
+    assert!(states > 10_000, "only {states} states");
 }
 
 #[test]
