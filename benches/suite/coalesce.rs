@@ -9,6 +9,7 @@ use crate::timing::{BARE, Contestant};
 
 pub const ON: &str = "coalesce on";
 pub const OPTION: &str = "--coalesce on";
+pub const OFF: (&str, &str) = ("coalesce off", "--coalesce off");
 
 /// Each with the most that it should take of the bare loop's time, if it has a target.
 pub const MERGEABLE: [(Load, Option<f64>); 10] = [
@@ -25,6 +26,9 @@ pub const MERGEABLE: [(Load, Option<f64>); 10] = [
     (Load { ring: 64, ..Load::new("RX UDP 1200, ring 64", Traffic::RxUdp, 1242) }, Some(0.3)),
 ];
 
+/// Those whose instructions are counted too.
+pub const STREAMS: [Load; 4] = [MERGEABLE[1].0, MERGEABLE[5].0, MERGEABLE[6].0, MERGEABLE[7].0];
+
 pub const UNMERGEABLE: [Load; 2] = [
     Load::udp("TX UDP 64, 256 flows", 64, 256, Partial),
     Load::udp("TX UDP 64, no checksum", 64, 1, Absent),
@@ -35,6 +39,7 @@ pub fn measure(run: &mut Run<'_>) {
         (BARE, Contestant::Loop(Reference::Bare)),
         (ON, Contestant::Backend(OPTION)),
         ("backend", Contestant::Backend("")),
+        (OFF.0, Contestant::Backend(OFF.1)),
         ("vhost-net", Contestant::VhostNet),
     ];
     contestants.extend(Contestant::peer(run));

@@ -20,6 +20,11 @@ pub enum Mover {
 }
 
 impl Mover {
+    /// The one of `--peer`, if that was given.
+    pub fn peer(run: &crate::Run<'_>) -> Option<(&'static str, Self)> {
+        Some(("peer", Self::Peer(format!("exec {}", run.options.peer.as_ref()?).leak())))
+    }
+
     /// Whether this kernel can do what it stands for.
     pub fn is_available(self) -> bool {
         !matches!(self, Self::VhostNet(_)) || KernelFeature::VhostNet.is_present()

@@ -1,6 +1,7 @@
 //! The time for each frame, when each takes its own trip through the kernel.
 
 use crate::Run;
+use crate::coalesce::OFF;
 use crate::load::{Load, STACK_HEAD, Traffic};
 use crate::reference::Reference;
 use crate::timing::{BARE, Contestant, TESTPMD};
@@ -34,6 +35,7 @@ pub fn measure(run: &mut Run<'_>) {
     let mut contestants = vec![
         (BARE, Contestant::Loop(Reference::Bare)),
         ("backend", Contestant::Backend("")),
+        (OFF.0, Contestant::Backend(OFF.1)),
         ("rx-limit off", Contestant::Backend("--rx-limit off")),
         ("aqm", Contestant::Backend("--backpressure off --aqm fq-codel")),
         (MANY_BUFFERS, Contestant::Loop(Reference::ManyBuffers)),
@@ -51,7 +53,8 @@ pub fn measure(run: &mut Run<'_>) {
                 let major = matches!(
                     *name,
                     BARE | "backend" | "rx-limit off" | "vhost-net" | "peer" | SNDBUF
-                ) || (*name == MANY_BUFFERS && case.len > 1514);
+                ) || *name == OFF.0
+                    || (*name == MANY_BUFFERS && case.len > 1514);
                 let rx_only = matches!(*name, "rx-limit off" | "aqm");
                 if (major || repeat < 3) && if case.is_rx() { *name != SNDBUF } else { !rx_only } {
                     contestant.record(run, name, case);

@@ -10,7 +10,7 @@ use rig::{Card, Driver, Drops, Host, KernelFeature, TAP, Wire, frame, lab, sys};
 use crate::contestant::Mover;
 use crate::flood::{QDISC_DROPS, TAP_DROPS};
 use crate::results::{median, percentile};
-use crate::{Run, coalesce};
+use crate::{Run, coalesce, slow_guest};
 
 pub const PACED: &str = "paced guest";
 pub const LARGE: &str = "flood of large frames";
@@ -55,7 +55,7 @@ pub fn other_drivers() -> [(&'static str, Driver); 3] {
     ]
 }
 
-fn delays(milliseconds: &[f64], probes: usize) -> [(&'static str, f64); 3] {
+pub fn delays(milliseconds: &[f64], probes: usize) -> [(&'static str, f64); 3] {
     [
         (MEDIAN, median(milliseconds)),
         (TAIL, percentile(milliseconds, 99)),
@@ -75,7 +75,7 @@ fn rates(received: f64, lost: u64, drops: Drops, time: Duration) -> [(&'static s
 
 /// fq_codel and the built-in queue must pass the probes as a flow of their own. A fifo cannot, so
 /// it gives way to HTB, with a higher class for them.
-fn favour_probes(host: &Host, mode: &str, device: &str) {
+pub fn favour_probes(host: &Host, mode: &str, device: &str) {
     if mode.starts_with("vhost-net") && KernelFeature::FqCodel.is_present() {
         host.sh(&format!("tc qdisc replace dev {device} root fq_codel"));
     }
@@ -167,12 +167,11 @@ fn real_guests(host: &Host, run: &mut Run<'_>, modes: &[(&'static str, Mover)]) 
 }
 
 pub fn measure(run: &mut Run<'_>) {
-    let peer = run.options.peer.as_ref();
-    let peer = peer.map(|command| ("peer", Mover::Peer(format!("exec {command}").leak())));
+    let peer = Mover::peer(run);
     let limits = [MODES[1], ("rx-limit off", Mover::Backend("--rx-limit off"))];
     let linux = (PACED, Driver::default(), [&MODES[..], &VARIANTS].concat());
     let others = other_drivers().map(|(case, driver)| (case, driver, limits.to_vec()));
-    let coalescing = (coalesce::ON, Mover::Backend(coalesce::OPTION));
+    let coalescing = (coalesce::OFF.0, Mover::Backend(coalesce::OFF.1));
     let large = (LARGE, Driver::default(), vec![MODES[1], coalescing]);
     for (case, driver, modes) in
         run.repeats(3).flat_map(|_| [&linux, &large].into_iter().chain(&others))
@@ -186,5 +185,6 @@ pub fn measure(run: &mut Run<'_>) {
             }
         }
     }
+    slow_guest::measure(run, &[&[MODES[1], MODES[3]], peer.as_slice()].concat());
     Host::isolated(|host| real_guests(host, run, &[&MODES, peer.as_slice()].concat()));
 }

@@ -2,8 +2,6 @@
 //!
 //! It runs in `qemu/lab --icount`, where a thread's run time in nanoseconds is its count.
 
-use std::fs;
-
 use itertools::Itertools;
 use perf_event::events::Software;
 use perf_event::{Builder, Sampler};
@@ -11,8 +9,8 @@ use rig::Host;
 
 use crate::reference::Reference;
 use crate::results::{Results, median};
-use crate::timing::{BARE, Contestant, Rounds, Timing};
-use crate::{Run, cost};
+use crate::timing::{BARE, Contestant, Rounds, Timing, run_time};
+use crate::{Run, coalesce, cost, lone};
 
 pub const COUNT: &str = "instructions/frame";
 
@@ -25,6 +23,8 @@ const RECORDED: [(&str, f64, [f64; 3]); 4] = [
     ("TX 1514", 2969.0, [3165.0, 3333.0, 3164.0]),
 ];
 const GUARDED: [&str; 3] = ["backend", "io uring", "io plain"];
+/// The same for a lone round trip, and the backend's defaults.
+const RECORDED_LONE: (f64, f64) = (20_043.0, 26_857.0);
 const ALLOWED_RISE: f64 = 1.02;
 /// A tenant's card, and one that has the same queue but no filter.
 pub const FILTERED: &str = "filtered";
@@ -39,14 +39,6 @@ const PERIOD: u64 = 10_007;
 /// `PERF_RECORD_MISC_CPUMODE_MASK` and `PERF_RECORD_MISC_USER`.
 const CPU_MODE: u16 = 7;
 const USER_MODE: u16 = 2;
-
-fn run_time(threads: &[u32]) -> f64 {
-    let of = |thread| {
-        let fields = fs::read_to_string(format!("/proc/{thread}/schedstat")).unwrap();
-        fields.split(' ').next().unwrap().parse::<f64>().unwrap()
-    };
-    threads.iter().map(of).sum()
-}
 
 fn sampler(thread: u32) -> Sampler {
     let mut builder = Builder::new(Software::TASK_CLOCK);
@@ -94,8 +86,13 @@ pub fn measure(run: &mut Run<'_>) {
         ("bare io_uring", Contestant::Loop(Reference::Uring)),
     ];
     contestants.extend(Contestant::peer(run));
-    let loads = cost::CASES.into_iter().filter(|load| load.len <= 1514);
-    for (_, load, (name, contestant)) in itertools::iproduct!(run.repeats(1), loads, &contestants) {
+    let singles = cost::CASES.into_iter().filter(|load| load.len <= 1514);
+    let for_streams =
+        contestants.iter().filter(|(name, _)| ["backend", "vhost-net", "peer"].contains(name));
+    let cases = singles
+        .cartesian_product(&contestants)
+        .chain(coalesce::STREAMS.into_iter().cartesian_product(for_streams));
+    for (_, (load, (name, contestant))) in run.repeats(1).cartesian_product(cases) {
         if run.wants(load.name, name) {
             let splits = matches!(
                 contestant,
@@ -106,24 +103,32 @@ pub fn measure(run: &mut Run<'_>) {
             run.record(load.name, name, &metrics);
         }
     }
+    let contestants = lone::Contestant::all(run, COUNT);
+    for (name, contestant) in run.repeats(1).flat_map(|_| &contestants) {
+        run.record(lone::CASE, name, &[(COUNT, contestant.cost().nanoseconds)]);
+    }
 }
 
 /// Says which counts have risen above the recorded ones. Debian updates the lab's kernel, so those
 /// are first scaled by what has become of the bare loop's.
 pub fn rises(results: &Results) -> Vec<String> {
-    let mut rises = Vec::new();
+    let count =
+        |case, contestant| median(results.samples(["instructions", case, contestant, COUNT]));
+    let rise = |case, contestant, bare: f64, recorded: f64| {
+        let (count, expected) = (count(case, contestant), recorded * count(case, BARE) / bare);
+        (count > expected * ALLOWED_RISE).then(|| {
+            format!(
+                "{case}/{contestant} takes {count:.0} instructions, and {} has {expected:.0}",
+                file!()
+            )
+        })
+    };
+    let mut rises = Vec::from_iter(rise(lone::CASE, GUARDED[0], RECORDED_LONE.0, RECORDED_LONE.1));
     for ((case, bare, recorded), allowed) in RECORDED.into_iter().zip(ALLOWED_FOR_FILTER) {
-        let count = |contestant| median(results.samples(["instructions", case, contestant, COUNT]));
         for (contestant, recorded) in GUARDED.into_iter().zip(recorded) {
-            let (count, expected) = (count(contestant), recorded * count(BARE) / bare);
-            if count > expected * ALLOWED_RISE {
-                rises.push(format!(
-                    "{case}/{contestant} takes {count:.0} instructions for each frame, and {} has {expected:.0}",
-                    file!()
-                ));
-            }
+            rises.extend(rise(case, contestant, bare, recorded));
         }
-        let ratio = count(FILTERED) / count(FAIR_QUEUE);
+        let ratio = count(case, FILTERED) / count(case, FAIR_QUEUE);
         if ratio > allowed {
             rises.push(format!("{case}/{FILTERED} takes {ratio:.2} times those of {FAIR_QUEUE}"));
         }

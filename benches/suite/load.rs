@@ -109,21 +109,28 @@ impl Load {
         }
     }
 
-    /// The headers and frames that the guest sends in turn.
-    pub fn samples(self) -> Vec<([u8; 10], Vec<u8>)> {
-        let packet = |flow, headers| Packet {
+    pub fn flows(self) -> u16 {
+        if let Traffic::TxUdp { flows, .. } = self.traffic { flows } else { 1 }
+    }
+
+    /// The first `count` headers and frames of those that the guest sends over and over. Each flow
+    /// counts its IPv4 ID up, as Linux's connected sockets do.
+    pub fn samples(self, count: u16) -> Vec<([u8; 10], Vec<u8>)> {
+        let packet = |number: u16, headers| Packet {
             from_guest: true,
-            flow,
+            flow: 1 + number % self.flows(),
+            id: number / self.flows(),
             payload: vec![7; self.len - headers],
             ..Packet::default()
         };
-        match self.traffic {
-            Traffic::TxUdp { flows, checksum } => (1..=flows)
-                .map(|flow| Packet { checksum, ..packet(flow, UDP_HEADERS) }.build())
-                .collect(),
-            Traffic::TxTcp => vec![Packet { tcp: true, ..packet(1, TCP_HEADERS) }.build()],
-            _ => vec![([0; 10], frame::build(1, 0, self.len))],
-        }
+        let sample = |number| match self.traffic {
+            Traffic::TxUdp { checksum, .. } => {
+                Packet { checksum, ..packet(number, UDP_HEADERS) }.build()
+            }
+            Traffic::TxTcp => Packet { tcp: true, ..packet(number, TCP_HEADERS) }.build(),
+            _ => ([0; 10], frame::build(1, 0, self.len)),
+        };
+        (0..count).map(sample).collect()
     }
 
     /// Where frame `number` of a round differs from its sample, and what it has there.

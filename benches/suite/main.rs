@@ -14,6 +14,7 @@ mod fleet;
 mod flood;
 mod instructions;
 mod load;
+mod lone;
 mod neighbour;
 mod origin;
 mod overhead;
@@ -26,6 +27,7 @@ mod reference;
 mod results;
 mod shaping;
 mod sharing;
+mod slow_guest;
 mod targets;
 mod tcp;
 mod timing;
@@ -49,10 +51,12 @@ use results::Results;
 enum Scenario {
     /// The time for each frame, beside a bare read or write loop
     Cost,
-    /// The same for runs of TCP and UDP frames, with --coalesce on and off
+    /// The same for runs of TCP and UDP frames, with each mode of --coalesce
     Coalesce,
     /// The instructions for each frame, beside vhost-net's; fails if they have risen
     Instructions,
+    /// The CPU time for one request and its reply, beside a bare epoll loop
+    Lone,
     /// Frames received and lost under a flood
     Flood,
     /// iperf3 with a real guest
@@ -94,7 +98,7 @@ struct Options {
     /// How often each is repeated [default: 3, and more for the short ones]
     #[arg(long, value_name = "N")]
     repeats: Option<NonZeroUsize>,
-    /// Another backend for `cost`, `coalesce`, `instructions` and `delay`: a shell command that listens on {socket} and creates
+    /// Another backend for `cost`, `coalesce`, `instructions`, `lone` and `delay`: a shell command that listens on {socket} and creates
     /// {tap}
     #[arg(long, value_name = "COMMAND")]
     peer: Option<String>,
@@ -280,6 +284,7 @@ fn run(mut options: Options) -> Result<(), String> {
             Scenario::Cost => cost::measure,
             Scenario::Coalesce => coalesce::measure,
             Scenario::Instructions => instructions::measure,
+            Scenario::Lone => lone::measure,
             Scenario::Flood => flood::measure,
             Scenario::Tcp => tcp::measure,
             Scenario::Iommu => tcp::measure_iommu,

@@ -15,29 +15,40 @@ use crate::overhead::ROUND_TRIP;
 use crate::results::median;
 
 pub const DENSE: &str = "back to back";
+pub const THINKING: &str = "20 us between trips";
 pub const SPARSE: &str = "a frame each ms";
 pub const SPARSE_BOTH_WAYS: &str = "a round trip each ms";
 pub const IDLE: &str = "idle";
 pub const CROWDED: &str = "4 busy threads";
 pub const REAL: &str = "real guest";
-pub const SLEEPING: &str = "backend";
-pub const AUTO: &str = "auto";
+pub const SLEEPING: &str = "off";
+pub const AUTO: &str = "backend";
 pub const SPINNING: &str = "100us";
 pub const MEAN: &str = "mean us";
 pub const CPU: &str = "% of a CPU";
 
 const MODES: [(&str, &str); 3] =
-    [(SLEEPING, ""), (AUTO, "--busy-poll auto"), (SPINNING, "--busy-poll 100us")];
+    [(SLEEPING, "--busy-poll off"), (AUTO, ""), (SPINNING, "--busy-poll 100us")];
+const THINKING_TIME: Duration = Duration::from_micros(20);
 const DURATION: Duration = Duration::from_millis(500);
 
 type Metrics = Vec<(&'static str, f64)>;
+
+/// A timer would miss a short time by far.
+fn wait(time: Duration) {
+    if time > THINKING_TIME {
+        return thread::sleep(time);
+    }
+    let start = Instant::now();
+    while start.elapsed() < time {}
+}
 
 /// Repeats `exchange` after each `pause`.
 fn time(backend: Option<&Backend>, pause: Duration, mut exchange: impl FnMut()) -> Metrics {
     let cpu_time = || backend.map(|backend| backend.cpu_time());
     let (start, cpu_before, mut times) = (Instant::now(), cpu_time(), Vec::new());
     while start.elapsed() < DURATION {
-        thread::sleep(pause);
+        wait(pause);
         let start = Instant::now();
         exchange();
         times.push(start.elapsed().as_secs_f64() * 1e6);
@@ -49,7 +60,7 @@ fn time(backend: Option<&Backend>, pause: Duration, mut exchange: impl FnMut()) 
 }
 
 /// Runs `work` while `count` threads spin, on CPUs 0 and 1 in turn.
-fn beside_busy_threads<T>(count: usize, work: impl FnOnce() -> T) -> T {
+pub fn beside_busy_threads<T>(count: usize, work: impl FnOnce() -> T) -> T {
     let (done, start) = (&AtomicBool::new(false), Instant::now());
     thread::scope(|scope| {
         for number in 0..count {
@@ -86,6 +97,7 @@ fn software_guest(host: &Host, case: &str, options: &str) -> Metrics {
     let backend = Some(&backend);
     match case {
         DENSE => time(backend, Duration::ZERO, exchange),
+        THINKING => time(backend, THINKING_TIME, exchange),
         CROWDED => beside_busy_threads(4, || time(backend, Duration::ZERO, exchange)),
         IDLE => {
             thread::sleep(DURATION);
@@ -119,7 +131,8 @@ fn real_guests(host: &Host, run: &mut Run<'_>) {
 }
 
 pub fn measure(run: &mut Run<'_>) {
-    for (case, repeats) in [(DENSE, 7), (SPARSE, 7), (SPARSE_BOTH_WAYS, 7), (IDLE, 1), (CROWDED, 7)]
+    for (case, repeats) in
+        [(DENSE, 7), (THINKING, 7), (SPARSE, 7), (SPARSE_BOTH_WAYS, 7), (IDLE, 1), (CROWDED, 7)]
     {
         for (name, options) in run.repeats(repeats).flat_map(|_| MODES) {
             if run.wants(case, name) {

@@ -26,7 +26,7 @@ pub enum Reference {
 impl Reference {
     /// Returns a loop that moves a round of `load`.
     pub fn prepare(self, mut tap: &File, load: Load) -> impl FnMut() {
-        let (rx, frames, samples) = (load.is_rx(), load.count(), load.samples());
+        let (rx, frames, samples) = (load.is_rx(), load.count(), load.samples(load.flows()));
         let (expected, offered) = (HEADER + load.len, if rx { SLOT } else { HEADER + load.len });
         let slot = |(header, frame): &([u8; 10], Vec<u8>)| {
             let mut slot = [&header[..], &[0; 2], frame].concat();

@@ -31,6 +31,21 @@ pub fn median(samples: &[f64]) -> f64 {
     percentile(samples, 50)
 }
 
+/// The median's confidence interval of 95%, by the sign test. It needs six samples.
+pub fn interval(samples: &[f64]) -> Option<[f64; 2]> {
+    let sorted = Vec::from_iter(samples.iter().copied().sorted_by(f64::total_cmp));
+    let (count, mut outside) = (sorted.len(), 0);
+    // The chance that exactly `outside` samples lie below the median, and that at most so many do.
+    let mut chance = 0.5_f64.powf(count as f64);
+    let mut tail = chance;
+    while tail <= 0.025 {
+        outside += 1;
+        chance *= (count + 1 - outside) as f64 / outside as f64;
+        tail += chance;
+    }
+    Some([sorted[outside.checked_sub(1)?], sorted[count - outside]])
+}
+
 /// Three significant digits, or a whole number.
 pub fn figure(value: f64) -> String {
     let decimals =

@@ -1,10 +1,10 @@
 //! The ratios that the project is judged by.
 
-use crate::results::{Results, markdown, median, summary};
+use crate::results::{Results, figure, interval, markdown, median, summary};
 use crate::timing::{BARE, TIME};
 use crate::{
-    bridge, coalesce, cost, delay, fleet, flood, instructions, neighbour, overhead, polling, rate,
-    shaping, sharing, tcp, upgrade,
+    bridge, coalesce, cost, delay, fleet, flood, instructions, lone, neighbour, overhead, polling,
+    rate, shaping, sharing, slow_guest, tcp, upgrade,
 };
 
 #[derive(Clone, Copy)]
@@ -32,6 +32,7 @@ impl Table<'_> {
             self.lines.push(vec![
                 label,
                 summary(samples),
+                interval(samples).map(|ends| ends.map(figure).join("-")).unwrap_or_default(),
                 target,
                 if met { "met" } else { "MISSED" }.into(),
             ]);
@@ -64,7 +65,9 @@ pub fn table(results: &Results) -> (String, usize) {
     let mut table = Table {
         results,
         missed: 0,
-        lines: vec![["measure", "measured", "target", ""].map(String::from).to_vec()],
+        lines: vec![
+            ["measure", "measured", "95% interval", "target", ""].map(String::from).to_vec(),
+        ],
     };
     for (case, baseline, most) in [
         ("RX 60", BARE, 1.0),
@@ -77,6 +80,7 @@ pub fn table(results: &Results) -> (String, usize) {
         table.ratio(["cost", case, TIME], "backend", baseline, AtMost(most));
         let most = if case.ends_with(" 60") { 1.0 } else { 1.05 };
         table.ratio(["cost", case, TIME], "backend", "peer", AtMost(most));
+        table.ratio(["cost", case, TIME], "backend", coalesce::OFF.0, AtMost(1.03));
     }
     for (case, most) in [("RX 60", 1.25), ("TX 60", 1.45)] {
         table.ratio(
@@ -92,14 +96,22 @@ pub fn table(results: &Results) -> (String, usize) {
     }
     for (load, most) in coalesce::MERGEABLE {
         if let Some(most) = most {
-            table.ratio(["coalesce", load.name, TIME], coalesce::ON, BARE, AtMost(most));
+            table.ratio(["coalesce", load.name, TIME], "backend", BARE, AtMost(most));
         }
+        table.ratio(["coalesce", load.name, TIME], "backend", coalesce::ON, AtMost(1.1));
     }
     for load in coalesce::UNMERGEABLE {
-        table.ratio(["coalesce", load.name, TIME], coalesce::ON, "backend", AtMost(1.05));
+        table.ratio(["coalesce", load.name, TIME], "backend", coalesce::OFF.0, AtMost(1.03));
     }
+    for load in coalesce::STREAMS {
+        let count = ["instructions", load.name, instructions::COUNT];
+        table.ratio(count, "backend", "vhost-net", AtMost(1.0));
+    }
+    table.ratio(["instructions", lone::CASE, instructions::COUNT], "backend", BARE, AtMost(1.25));
+    table.ratio(["lone", lone::CASE, lone::CPU_TIME], "backend", BARE, AtMost(1.1));
+    table.value(["delay", slow_guest::CASE, delay::MEDIAN], "backend", AtMost(25.0));
     table.ratio(["overhead", "idle", overhead::ROUND_TRIP], coalesce::ON, "backend", AtMost(1.05));
-    table.ratio(["delay", delay::LARGE, delay::MEDIAN], coalesce::ON, "backend", AtMost(1.2));
+    table.ratio(["delay", delay::LARGE, delay::MEDIAN], "backend", coalesce::OFF.0, AtMost(1.2));
     table.ratio(["cost", "RX 60", TIME], "rx-limit off", "backend", AtLeast(0.95));
     for case in [
         "software guest, 1 sender",
@@ -117,15 +129,23 @@ pub fn table(results: &Results) -> (String, usize) {
     let one_sender = ["flood", "software guest, 1 sender", flood::RECEIVED];
     table.ratio(one_sender, "flag alone", "backend, off", AtLeast(0.95));
     for case in ["in, 1 stream", "in, 8 streams", "out, 1 stream", "out, 8 streams"] {
-        table.ratio(["tcp", case, tcp::RATE], "backend", "QEMU tap", AtLeast(1.0));
+        table.ratio(["tcp", case, tcp::RATE], "backend", "QEMU tap", AtLeast(1.2));
+        table.ratio(["tcp", case, tcp::RATE], "backend", coalesce::OFF.0, AtLeast(0.97));
         table.ratio(["tcp", case, tcp::RATE], "backend", "backend, off", AtLeast(0.95));
         table.ratio(["tcp", case, tcp::RATE], "pinned", "pinned, off", AtLeast(0.95));
+    }
+    for way in ["in", "out"] {
+        let loaded = format!("{way}, 1 stream{}", tcp::LOADED);
+        table.ratio(["tcp", &loaded, tcp::RATE], "backend", "QEMU tap", AtLeast(1.0));
+        let plain = format!("{way}, 1 stream, no offloads");
+        table.ratio(["tcp", &plain, tcp::RATE], "backend", coalesce::OFF.0, AtLeast(0.97));
     }
     table.ratio(["overhead", "idle", overhead::ROUND_TRIP], "backend", "io plain", AtMost(1.1));
     for (case, metric, baseline, most) in [
         (polling::DENSE, overhead::ROUND_TRIP, polling::SPINNING, 1.15),
-        (polling::SPARSE, polling::CPU, polling::SLEEPING, 1.25),
-        (polling::SPARSE_BOTH_WAYS, polling::CPU, polling::SLEEPING, 1.25),
+        (polling::THINKING, overhead::ROUND_TRIP, polling::SPINNING, 1.15),
+        (polling::SPARSE, polling::CPU, polling::SLEEPING, 1.05),
+        (polling::SPARSE_BOTH_WAYS, polling::CPU, polling::SLEEPING, 1.05),
         (polling::CROWDED, polling::MEAN, polling::SLEEPING, 1.0),
     ] {
         table.ratio(["polling", case, metric], polling::AUTO, baseline, AtMost(most));

@@ -5,27 +5,34 @@ use rig::Host;
 use serde_json::Value;
 
 use crate::contestant::Mover;
+use crate::polling::beside_busy_threads;
 use crate::{Run, coalesce};
 
 pub const RATE: &str = "Gbit/s";
+/// Four threads spin on the host's two CPUs meanwhile.
+pub const LOADED: &str = ", loaded host";
 
-const MOVERS: [(&str, Mover); 5] = [
+const MOVERS: [(&str, Mover); 7] = [
     ("backend", Mover::Backend("")),
     ("QEMU tap", Mover::QemuTap(true)),
+    (coalesce::OFF.0, Mover::Backend(coalesce::OFF.1)),
+    ("busy-poll off", Mover::Backend("--busy-poll off")),
     ("backend, off", Mover::Backend("--backpressure off")),
     ("pinned", Mover::Backend("--cpus 1")),
     ("pinned, off", Mover::Backend("--cpus 1 --backpressure off")),
 ];
 
-const WITHOUT_OFFLOADS: [(&str, Mover); 4] = [
+const WITHOUT_OFFLOADS: [(&str, Mover); 5] = [
     MOVERS[0],
     (coalesce::ON, Mover::Backend(coalesce::OPTION)),
+    MOVERS[2],
     MOVERS[1],
     ("vhost-net", Mover::VhostNet(true)),
 ];
 
 pub fn measure(run: &mut Run<'_>) {
     contest(run, &Qemu::Ten.into(), "", &[1, 4, 8], &MOVERS);
+    contest(run, &Qemu::Ten.into(), LOADED, &[1], &MOVERS[..4]);
     contest(run, &Config::without_offloads(Qemu::Ten), ", no offloads", &[1], &WITHOUT_OFFLOADS);
 }
 
@@ -54,14 +61,18 @@ fn contest(
         .collect();
     Host::isolated(|host| {
         let mut contestants = run.boot(host, config, &cases, RATE, movers);
-        for (case, ((_, flag), streams)) in run.repeats(5).flat_map(|_| cases.iter().zip(&runs)) {
+        for (case, ((_, flag), streams)) in run
+            .repeats(if streams.len() > 1 { 6 } else { 12 })
+            .flat_map(|_| cases.iter().zip(&runs))
+        {
             for contestant in &mut contestants {
                 if run.wants(case, contestant.name) {
                     let output = contestant.turn(host, |vm, _| {
                         traffic::await_iperf(vm);
-                        host.sh(&format!(
+                        let iperf = format!(
                             "iperf3 --json --client {GUEST} --time 1 --parallel {streams} {flag}"
-                        ))
+                        );
+                        beside_busy_threads(if label == LOADED { 4 } else { 0 }, || host.sh(&iperf))
                     });
                     let end = &serde_json::from_str::<Value>(&output).unwrap()["end"];
                     let rate =

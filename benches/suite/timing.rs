@@ -25,8 +25,17 @@ pub const TESTPMD: &str = "export RUNTIME_DIRECTORY=$(dirname {socket}); \
     --vdev net_vhost0,iface={socket} --vdev net_tap0,iface={tap} -- --total-num-mbufs=8192 --no-mlockall --no-flush-rx";
 
 /// The lab that counts instructions has only one.
-fn worker_cpu() -> usize {
+pub fn worker_cpu() -> usize {
     usize::from(!lab::counts_instructions())
+}
+
+/// For how many nanoseconds the `threads` have run.
+pub fn run_time(threads: &[u32]) -> f64 {
+    let of = |thread| {
+        let fields = std::fs::read_to_string(format!("/proc/{thread}/schedstat")).unwrap();
+        fields.split(' ').next().unwrap().parse::<f64>().unwrap()
+    };
+    threads.iter().map(of).sum()
 }
 
 /// The frames timed, the time that they took, and the frames lost.
@@ -132,12 +141,10 @@ fn through<T>(
     if load.is_rx() {
         return measure(Rounds { threads, round: &mut || receive(card, load) });
     }
-    let (samples, tx) = (load.samples(), card.tx());
-    samples
-        .iter()
-        .cycle()
-        .take(tx.queue.size.into())
-        .for_each(|(header, frame)| tx.push(*header, frame));
+    let tx = card.tx();
+    for (header, frame) in load.samples(tx.queue.size) {
+        tx.push(header, &frame);
+    }
     tx.drain();
     measure(Rounds { threads, round: &mut || send(host, card, load) })
 }

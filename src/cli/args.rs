@@ -129,6 +129,16 @@ enum Switch {
     Off,
 }
 
+impl Switch {
+    fn choice(self) -> Option<bool> {
+        match self {
+            Self::Auto => None,
+            Self::On => Some(true),
+            Self::Off => Some(false),
+        }
+    }
+}
+
 #[derive(Clone, Copy, Debug, ValueEnum)]
 enum Aqm {
     Auto,
@@ -232,11 +242,11 @@ pub struct ServeArgs {
     /// The most frames in a batch, up to 64
     #[arg(long, value_name = "N", default_value = "64", value_parser = values::batch)]
     batch: NonZeroU8,
-    /// Merge and split runs of TCP and UDP frames; the host then sees and counts large frames
-    #[arg(long, value_name = "MODE", ignore_case = true, default_value = "off")]
-    coalesce: Toggle,
-    /// Spin after each frame before sleeping: for a time such as 50us, up to 1s; or auto, while it pays
-    #[arg(long, value_name = "DURATION", default_value = "off", value_parser = values::busy_poll)]
+    /// Merge and split runs of TCP and UDP frames: auto merges only a backlog, and on all that it can
+    #[arg(long, value_name = "MODE", ignore_case = true, default_value = "auto")]
+    coalesce: Switch,
+    /// Spin after each frame before sleeping: auto while requests and replies follow closely, a time up to 1s, or off
+    #[arg(long, value_name = "DURATION", default_value = "auto", value_parser = values::busy_poll)]
     busy_poll: BusyPoll,
     /// Pin the workers to these CPUs in turn, such as 0,2-3
     #[arg(long, value_name = "LIST", value_parser = values::cpus)]
@@ -264,11 +274,7 @@ impl ServeArgs {
             stats_socket: self.stats_socket,
             socket_group: self.socket_group,
             queueing: Queueing { txqueuelen: self.txqueuelen, qdisc: self.qdisc },
-            backpressure: match self.backpressure {
-                Switch::Auto => None,
-                Switch::On => Some(true),
-                Switch::Off => Some(false),
-            },
+            backpressure: self.backpressure.choice(),
             fair_queue: match self.aqm {
                 Aqm::Auto => None,
                 Aqm::FqCodel => Some(true),
@@ -284,7 +290,7 @@ impl ServeArgs {
             batch: self.batch,
             busy_poll: self.busy_poll,
             cpus: self.cpus.map(|list| list.0).unwrap_or_default(),
-            coalesce: self.coalesce == Toggle::On,
+            coalesce: self.coalesce.choice(),
             offloads: self.offloads.0,
             mac: self.mac.map(MacAddr6::into_array),
             memory_regions: self.memory_regions,

@@ -24,7 +24,7 @@ pub enum Endpoint {
     Inherited(RawFd),
 }
 
-/// `None` stands for `auto` in `backpressure`, `fair_queue` and `engine`.
+/// `None` stands for `auto` in `backpressure`, `fair_queue`, `engine` and `coalesce`.
 #[derive(Clone, Debug)]
 pub struct Config {
     pub endpoint: Endpoint,
@@ -41,7 +41,7 @@ pub struct Config {
     pub stall_timeout: Option<Duration>,
     pub engine: Option<Engine>,
     pub batch: NonZeroU8,
-    pub coalesce: bool,
+    pub coalesce: Option<bool>,
     /// `None` for all that the kernel has.
     pub offloads: Option<OffloadSet>,
     pub mac: Option<[u8; 6]>,

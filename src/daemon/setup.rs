@@ -10,6 +10,7 @@ use nix::sys::eventfd::{EfdFlags, EventFd};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use nix::sys::signal::{SigSet, Signal};
 use nix::sys::signalfd::{SfdFlags, SignalFd};
+use procfs::KernelVersion;
 
 use super::card_setup::{CardState, PlannedCard};
 use super::config::Config;
@@ -178,10 +179,11 @@ pub fn engine(config: &Config, tap: &Tap) -> Result<Engine, Error> {
 
 /// Resolves each other `auto`.
 pub fn resolve(config: &Config, tap: &Tap, engine: Engine) -> Result<(Settings, Card), Error> {
-    Ok((settings(config, tap, engine), card(config, tap)?))
+    let card = card(config, tap)?;
+    Ok((settings(config, tap, &card, engine), card))
 }
 
-fn settings(config: &Config, tap: &Tap, engine: Engine) -> Settings {
+fn settings(config: &Config, tap: &Tap, card: &Card, engine: Engine) -> Settings {
     let backlog = match (config.fair_queue, tap.backpressure()) {
         (Some(true), _) => Backlog::FairQueue,
         // With backpressure, a tenant could slow a server of the host for everyone.
@@ -190,14 +192,9 @@ fn settings(config: &Config, tap: &Tap, engine: Engine) -> Settings {
         (Some(false), _) | (None, Backpressure::Declined) => Backlog::TapRing,
         (None, _) => Backlog::FairQueue,
     };
-    let coalescing =
-        if config.coalesce { Coalescing::on(tap.supported_offloads()) } else { Coalescing::OFF };
-    if config.coalesce && !coalescing.covers(Offloads::USO) {
-        log::info!("coalescing TCP alone: UDP needs the TAP's USO, from Linux 6.2");
-    }
     Settings {
         engine,
-        coalescing,
+        coalescing: coalescing(config, tap, card.offloads),
         rules: Rules {
             batch: config.batch.get().into(),
             limit: config.limit,
@@ -210,6 +207,20 @@ fn settings(config: &Config, tap: &Tap, engine: Engine) -> Settings {
         busy_poll: config.busy_poll,
         cpus: config.cpus.clone(),
     }
+}
+
+fn coalescing(config: &Config, tap: &Tap, offered: OffloadSet) -> Coalescing {
+    let wanted = match config.coalesce {
+        None => Coalescing::auto(offered.to_guest, offered.from_guest),
+        Some(true) => Coalescing::on(tap.supported_offloads()),
+        Some(false) => Coalescing::OFF,
+    };
+    let kernel = KernelVersion::current().unwrap_or(KernelVersion::new(0, 0, 0));
+    let coalescing = wanted.for_kernel(kernel.major, kernel.minor);
+    if config.coalesce == Some(true) && !coalescing.merges(Offloads::USO) {
+        log::info!("merging TCP alone: UDP needs Linux 6.9");
+    }
+    coalescing
 }
 
 fn card(config: &Config, tap: &Tap) -> Result<Card, Error> {
@@ -237,7 +248,7 @@ fn modes(config: &Config, settings: &Settings, backpressure: bool) -> Modes {
         io: settings.engine.to_string(),
         batch: settings.rules.batch,
         sandbox: config.sandbox,
-        coalesce: config.coalesce,
+        coalesce: settings.coalescing.is_on(),
         sndbuf: config.sndbuf,
         ..Modes::default()
     }

@@ -1,7 +1,7 @@
 //! Merges the frames of a flow in one batch into large ones, by the rules of Linux's GRO.
 //!
-//! A frame joins a run only if the kernel's segmentation gives it back, byte for byte but for a
-//! meaningless IPv4 ID. Everything is decided on private copies, and those are what is sent.
+//! A frame joins a run only if the kernel's segmentation gives it back byte for byte. With `on`, a
+//! meaningless IPv4 ID may differ. Everything is decided on private copies, and those are what is sent.
 //!
 //! A run goes out in the place of its first frame. Its others so overtake frames of other flows,
 //! but none of their own, and none whose flow is unknown.
@@ -9,6 +9,7 @@
 use std::ops::Range;
 
 use super::coalescing::Coalescing;
+use super::trigger::Trigger;
 use crate::packet::{
     HEADER_LEN, Header, Layout, MAX_HEADERS, SegmentFields, Segmentation, Sum, TcpFlags, Transport,
 };
@@ -77,6 +78,7 @@ struct Run<'e> {
     payload: usize,
     /// What the next frame must have.
     fields: SegmentFields,
+    takes_any_id: bool,
     /// Its last frame was short or pushed, so it takes no more.
     closing_flags: Option<TcpFlags>,
 }
@@ -93,13 +95,14 @@ impl<'e> Run<'e> {
             }
             Transport::Udp => size > 0 && layout.checksum(template) != [0; 2],
         };
-        (suitable && coalescing.covers(layout.offload())).then(|| Self {
+        (suitable && coalescing.merges(layout.offload())).then(|| Self {
             layout,
             template,
             pseudo_header: layout.pseudo_header(template),
             size,
             payload: 0,
             fields,
+            takes_any_id: !layout.has_id() || (coalescing.is_eager && layout.has_free_id(template)),
             closing_flags: None,
         })
     }
@@ -114,7 +117,7 @@ impl<'e> Run<'e> {
         {
             return None;
         }
-        let id = if layout.has_free_id(self.template) { own.id } else { self.fields.id };
+        let id = if self.takes_any_id { own.id } else { self.fields.id };
         let fields = SegmentFields {
             id,
             flags: self.fields.flags | own.flags & TcpFlags::LAST,
@@ -167,6 +170,9 @@ impl<'e> Run<'e> {
 pub struct Merger {
     coalescing: Coalescing,
     span: Span,
+    trigger: Trigger,
+    /// The present batch is to be merged.
+    is_active: bool,
     /// The length of the guest's header.
     header_len: usize,
     entries: Vec<Entry>,
@@ -180,18 +186,30 @@ impl Merger {
         let blank = Entry { head: [0; HEAD], len: 0, flow: 0, next: None };
         let entries = vec![blank; if coalescing.is_on() { MAX_BATCH.into() } else { 0 }];
         let roles = Vec::with_capacity(MAX_BATCH.into());
-        Self { coalescing, span, header_len, entries, roles, merged: Vec::new() }
+        Self {
+            coalescing,
+            span,
+            trigger: Trigger::default(),
+            is_active: coalescing.is_eager,
+            header_len,
+            entries,
+            roles,
+            merged: Vec::new(),
+        }
     }
 
-    pub fn is_on(&self) -> bool {
-        self.coalescing.is_on()
+    /// Returns whether it will try to merge the next batch of a ring that has so many `frames`.
+    pub fn begin_batch(&mut self, frames: usize) -> bool {
+        let Coalescing { is_eager, .. } = self.coalescing;
+        self.is_active = self.coalescing.is_on() && (is_eager || self.trigger.fires(frames));
+        self.is_active
     }
 
     /// Returns the role of each of up to `MAX_BATCH` frames, and the merged bytes.
     pub fn merge(&mut self, frames: &impl Frames) -> (&[Role], &mut [u8]) {
         self.roles.clear();
         self.roles.extend(frames.lens().map(|_| Role::Alone));
-        if self.coalescing.is_on() && self.roles.len() > 1 {
+        if self.is_active && self.roles.len() > 1 {
             self.link_flows(frames);
             let mut end = 0;
             for first in 0..self.roles.len() {
@@ -199,6 +217,8 @@ impl Merger {
                     end = self.gather(frames, first, end).unwrap_or(end);
                 }
             }
+            let spared = self.roles.iter().filter(|role| matches!(role, Role::Follows(_))).count();
+            self.trigger.on_tried(self.roles.len(), spared);
         }
         (&self.roles, &mut self.merged)
     }

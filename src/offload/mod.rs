@@ -11,6 +11,7 @@ mod coalescing;
 pub mod fuzz;
 mod merge;
 mod split;
+mod trigger;
 
 pub use coalescing::Coalescing;
 pub use merge::{Frames, Merger, Role, Span};

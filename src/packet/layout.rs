@@ -111,9 +111,13 @@ impl Layout {
         !self.pppoe && self.transport_at == self.network_at + ip_len
     }
 
+    pub fn has_id(&self) -> bool {
+        self.ip == Ip::V4
+    }
+
     /// Whether its IPv4 ID has no meaning (RFC 6864).
     pub fn has_free_id(&self, headers: &[u8]) -> bool {
-        self.ip == Ip::V6 || headers[self.network_at + 6] & DONT_FRAGMENT != 0
+        self.has_id() && headers[self.network_at + 6] & DONT_FRAGMENT != 0
     }
 
     /// A hash of the addresses and ports.

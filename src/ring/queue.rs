@@ -357,6 +357,11 @@ impl<'a> Ring<'a> {
         self.notifications.avail_index()
     }
 
+    /// The chains that are held, and those that the guest says are available.
+    pub fn backlog(&self) -> usize {
+        self.chains.len().max(self.avail_index().wrapping_sub(self.next_used).into())
+    }
+
     /// The available index up to which chains have been popped.
     pub fn next_avail(&self) -> u16 {
         // A ring's size fits.

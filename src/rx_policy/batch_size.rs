@@ -4,6 +4,9 @@ use super::types::BatchOutcome;
 
 /// Above this mean frame size, a second copy costs more than a system call for each frame.
 const BULK: usize = 8192;
+/// After a frame that came alone, the next so many are presumed to be alone too. No read in vain
+/// follows those: if the TAP has more, the event loop reports it readable again at once.
+const LONE_READS: u8 = 15;
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 pub struct BatchSize {
@@ -14,15 +17,39 @@ pub struct BatchSize {
     /// Moving sums: the frames that segmenting has added, and those read meanwhile.
     pub(super) added: usize,
     pub(super) read: usize,
+    /// The frames since the TAP was last empty, counted up to two.
+    run: usize,
+    lone_reads_left: u8,
 }
 
 impl BatchSize {
-    pub fn on_batch(&mut self, batch: &BatchOutcome<'_>, most: usize) {
+    /// Returns whether the TAP counts as empty.
+    pub fn on_batch(&mut self, batch: &BatchOutcome<'_>, most: usize) -> bool {
+        self.measure(batch);
         if batch.tap_empty {
+            let was_alone = std::mem::take(&mut self.run) + batch.read.frames == 1;
+            self.lone_reads_left = if was_alone { LONE_READS } else { 0 };
             self.next = batch.read.frames;
-        } else if batch.read.frames > 0 {
-            self.next = most.min(2 * self.next.max(1));
+            return true;
         }
+        if batch.read.frames == 1 && self.lone_reads_left > 0 {
+            self.lone_reads_left -= 1;
+            return true;
+        }
+        if batch.read.frames > 0 {
+            self.run = (self.run + batch.read.frames).min(2);
+            // One frame says little, and one read is enough to look behind it.
+            self.next = if self.run == 1 { 1 } else { most.min(2 * self.next.max(1)) };
+        }
+        false
+    }
+
+    /// Frames may have gathered. The watchdog must not take a TAP for empty that is not.
+    pub fn on_delay(&mut self) {
+        self.lone_reads_left = 0;
+    }
+
+    fn measure(&mut self, batch: &BatchOutcome<'_>) {
         if let Some(len) = batch.read.bytes.checked_div(batch.read.frames) {
             self.len = (7 * self.len + len) / 8;
             self.added = self.added * 7 / 8;

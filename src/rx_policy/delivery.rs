@@ -62,7 +62,7 @@ impl Delivery {
         let progress = self.in_flight.observe(view);
         if progress.consumed > 0 {
             self.drain_rate.on_consumed(now, progress.consumed);
-            self.adapt_limit(now, waiting, timers);
+            self.adapt_limit(now, progress, waiting, timers);
             if view.caught_up {
                 self.dql.on_caught_up();
             }
@@ -75,20 +75,29 @@ impl Delivery {
     }
 
     /// The guest has taken frames. That says something about the limit only if others were held back.
-    fn adapt_limit(&mut self, now: Time, waiting: usize, timers: &mut TimerTable) {
+    fn adapt_limit(
+        &mut self,
+        now: Time,
+        progress: Progress,
+        waiting: usize,
+        timers: &mut TimerTable,
+    ) {
         let in_ring = self.in_flight.len();
-        match self.state {
-            State::Open => {}
+        let slack = match self.state {
+            State::Open => return,
             State::AtLimit => {
-                self.dql.on_consumed(now, in_ring, self.drain_rate, timers);
                 self.polling.on_consumed(now, in_ring == 0);
                 // The wait for the guest begins anew.
                 timers.stop(Timer::GrowLimit);
+                in_ring
             }
-            State::NoBuffers(_) => {
-                let lack_only_buffers = waiting.min(self.dql.room(in_ring));
-                self.dql.on_consumed(now, in_ring + lack_only_buffers, self.drain_rate, timers);
-            }
+            // The frames that lack only buffers count too.
+            State::NoBuffers(_) => in_ring + waiting.min(self.dql.room(in_ring)),
+        };
+        if slack == 0 {
+            self.dql.on_starved(now, progress.refilled, self.drain_rate, timers);
+        } else {
+            self.dql.on_slack(now, slack, self.drain_rate, timers);
         }
     }
 

@@ -1,8 +1,8 @@
 //! The dynamic limit on frames in flight: read from the TAP, but not yet taken by the guest.
 //!
 //! It is Linux's dynamic queue limits (`dql_completed` in `lib/dynamic_queue_limits.c`), counted in
-//! frames. The limit grows when the guest was starved while frames were held back. Otherwise it
-//! follows the least slack, which should cover one wake-up of ours at the guest's rate.
+//! frames. The limit grows when the guest was starved while frames were held back, up to a bound
+//! on the delay. Otherwise it follows the least slack, which should cover one wake-up of ours at the guest's rate.
 
 use std::time::Duration;
 
@@ -18,6 +18,11 @@ const MIN: usize = 4;
 const MARGIN: Duration = Duration::from_micros(400);
 /// Slack counts only if it has lasted this long, which is many refills of a busy guest.
 const SLACK_HOLD_TIME: Duration = Duration::from_millis(10);
+/// A guest that is starved with more work than this in its ring has a worker that lacks a CPU. More
+/// frames would then add more delay than rate.
+const MOST_WORK: Duration = Duration::from_micros(1200);
+/// The limit may always exceed one poll of Linux's driver, which would else end in an interrupt.
+const MORE_THAN_A_POLL: usize = 96;
 
 /// The limit of one RX ring, from its start to its next stop.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -68,18 +73,31 @@ impl Dql {
         }
     }
 
-    /// The guest has taken frames while others were held back. It had `slack` more to go on with.
-    pub fn on_consumed(
+    /// The guest has taken all its frames while others were held back. If it has not even
+    /// `refilled` its ring then, it needs more frames for that, whatever their delay.
+    pub fn on_starved(
+        &mut self,
+        now: Time,
+        refilled: bool,
+        drain_rate: DrainRate,
+        timers: &mut TimerTable,
+    ) {
+        if self.mode != LimitMode::Auto {
+            return self.on_slack(now, 0, drain_rate, timers);
+        }
+        let grown = (3 * self.limit).div_ceil(2);
+        let most = drain_rate.frames_in(MOST_WORK).max(MORE_THAN_A_POLL);
+        self.set_limit(if refilled { grown.min(most) } else { grown });
+    }
+
+    /// It has taken some of them, and had `slack` more to go on with.
+    pub fn on_slack(
         &mut self,
         now: Time,
         slack: usize,
         drain_rate: DrainRate,
         timers: &mut TimerTable,
     ) {
-        if slack == 0 && self.mode == LimitMode::Auto {
-            self.set_limit((3 * self.limit).div_ceil(2));
-            return;
-        }
         let Some(least) = self.least_slack else {
             self.least_slack = Some(slack);
             timers.set(Timer::Slack, now + SLACK_HOLD_TIME);

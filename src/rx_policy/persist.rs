@@ -9,7 +9,7 @@ use super::drain_rate::LONGEST_GAP;
 use super::early_drop::Flood;
 use super::intake::Intake;
 use super::policy::{Policy, RxRing};
-use super::timers::{HOLD_DOWN, Time, Timer};
+use super::timers::{Time, Timer};
 use super::types::{Health, LimitMode, NewRing, Rules};
 use super::watchdog::Watchdog;
 use crate::packet::{Check, Sampling, Signature};
@@ -26,7 +26,7 @@ impl Policy {
     pub fn save(&self, now: Time) -> SavedPolicy {
         let time_left = |timer| self.timers.deadline(timer).map(|deadline| deadline - now);
         let timeout = self.rules().stall_timeout.unwrap_or_default();
-        let BatchSize { next, len, added, read } = self.batch_size;
+        let BatchSize { next, len, added, read, .. } = self.batch_size;
         SavedPolicy {
             intake_stopped: self.intake == Intake::Stopped,
             batch_size: SavedBatchSize {
@@ -47,11 +47,7 @@ impl Policy {
                 owed_frames: self.watchdog.owed.map(narrow),
             },
             shaping_left: time_left(Timer::EndShaping),
-            gso_fallback_left: if self.gso_fallback.is_standing() {
-                Some(HOLD_DOWN)
-            } else {
-                time_left(Timer::EndGsoFallback)
-            },
+            gso_fallback_left: self.gso_fallback.left(now, &self.timers),
             gso_segments: narrow(self.gso_fallback.segments),
             floods: self.floods.list().iter().map(save_flood).collect(),
             ring: match &self.ring {
@@ -68,12 +64,10 @@ impl Policy {
             policy.intake = Intake::Stopped;
         }
         let SavedBatchSize { next, len, added, read } = saved.batch_size;
-        policy.batch_size = BatchSize {
-            next: next as usize,
-            len: len as usize,
-            added: added as usize,
-            read: read as usize,
-        };
+        policy.batch_size.next = next as usize;
+        policy.batch_size.len = len as usize;
+        policy.batch_size.added = added as usize;
+        policy.batch_size.read = read as usize;
         policy.restore_watchdog(&saved.watchdog, now);
         if let Some(left) = saved.shaping_left {
             policy.timers.set(Timer::EndShaping, now + left);

@@ -5,7 +5,7 @@ use std::time::Duration;
 use super::batch_size::BatchSize;
 use super::delivery::Delivery;
 use super::early_drop::{Flood, Floods};
-use super::gso_fallback::GsoFallback;
+use super::gso_fallback::{GsoFallback, Load};
 use super::in_flight::Progress;
 use super::intake::{Intake, Room};
 use super::timers::{HOLD_DOWN, Time, Timer, TimerTable};
@@ -101,6 +101,11 @@ impl Policy {
         self.intake.on_tap_readable();
     }
 
+    /// The control thread has paused the worker, for any time.
+    pub fn on_resumed(&mut self) {
+        self.batch_size.on_delay();
+    }
+
     /// The worker was due, and for this `time` did not run.
     pub fn on_worker_late(&mut self, time: Duration) {
         self.watchdog.on_worker_late(time, &mut self.timers);
@@ -108,14 +113,14 @@ impl Policy {
 
     pub fn on_batch(&mut self, now: Time, batch: &BatchOutcome<'_>) {
         self.on_waiting_changed(now, &batch.waiting);
-        self.batch_size.on_batch(batch, self.rules.batch);
+        let tap_empty = self.batch_size.on_batch(batch, self.rules.batch);
         if let RxRing::Running(delivery) = &mut self.ring {
             delivery.on_batch(now, batch, &mut self.timers);
         }
         if let Some(timeout) = self.rules.stall_timeout {
             self.watchdog.on_delivered(now, batch.delivered, timeout, &mut self.timers);
         }
-        if batch.tap_empty {
+        if tap_empty {
             let backlog_grows = batch.read.frames > 0
                 && self.waiting > self.rules.batch
                 && self.surplus() == Surplus::Queue;
@@ -158,6 +163,11 @@ impl Policy {
             self.on_timer(now, timer);
         }
         self.stop_or_wake_delivery(now, quota);
+        if !self.has_frames() {
+            self.watch_guest(now);
+            self.update_gso_fallback(now);
+            return None;
+        }
         let quota = quota.unwrap_or_default();
         let mut room = self.stop_or_wake_intake(quota);
         let health = self.health();
@@ -181,6 +191,9 @@ impl Policy {
             }
         };
         self.stop = if has_frames { reason } else { None };
+        if self.stop.is_some() {
+            self.batch_size.on_delay();
+        }
 
         if let RxRing::Running(delivery) = &mut self.ring {
             delivery.on_decision(now, self.stop, has_frames, &mut self.timers);
@@ -247,10 +260,13 @@ impl Policy {
     }
 
     fn update_gso_fallback(&mut self, now: Time) {
-        let backlog = if self.intake == Intake::Stopped { self.stop } else { None };
-        let drain_rate = self.delivery().map(|delivery| delivery.drain_rate).unwrap_or_default();
-        let segments = self.batch_size.segments();
-        self.gso_fallback.update(now, backlog, segments, drain_rate, &mut self.timers);
+        let load = Load {
+            stop: self.stop,
+            intake_stopped: self.intake == Intake::Stopped,
+            batch_size: &self.batch_size,
+            drain_rate: self.delivery().map(|delivery| delivery.drain_rate).unwrap_or_default(),
+        };
+        self.gso_fallback.update(now, load, &mut self.timers);
     }
 
     /// The next batch, if there is `room` to read frames or a waiting frame can move.
@@ -287,7 +303,7 @@ impl Policy {
     }
 
     /// Whether frames wait in the backend, or may do so in the TAP.
-    fn has_frames(&self) -> bool {
+    pub fn has_frames(&self) -> bool {
         self.waiting > 0 || self.intake != Intake::Empty
     }
 }

@@ -70,8 +70,10 @@ pub enum Timer {
     FloodReview,
     /// The limit on the rate no longer counts as the bottleneck.
     EndShaping,
-    /// The kernel stops segmenting for a slow guest.
+    /// The kernel stops segmenting what the backend could segment.
     EndGsoFallback,
+    /// It stops segmenting what the guest could take whole.
+    EndTsoFallback,
     /// The fair queue's memory is freed.
     FreeFairQueue,
 }

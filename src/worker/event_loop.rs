@@ -16,10 +16,10 @@ use vhost_user_backend::{VringState, VringT};
 use super::busy_poll::Spinner;
 use super::pair_config::{PairConfig, RingConfig};
 use super::poller::{Poller, Ready};
-use super::rx::{Guest, Rx};
+use super::rx::{Guest, Rx, Sleep};
 use super::settings::Settings;
 use super::shared::Shared;
-use super::turn::Turn;
+use super::turn::{Round, Turn};
 use super::tx::Tx;
 use crate::logging::LogLimiter;
 use crate::offload::{Merger, Span};
@@ -61,7 +61,7 @@ impl<'s> EventLoop<'s> {
         shared: &'s Shared,
         warnings: &'s LogLimiter,
     ) -> io::Result<Self> {
-        let mut rx = Rx::new(pair, settings.rules, settings.coalescing, &shared.stats.rx);
+        let mut rx = Rx::new(pair, settings.rules, &shared.stats.rx);
         let tap = QueueIo::new(queue, uring, rx.slot_memory())?;
         let poller = Poller::new(tap.as_raw_fd(), shared.pause_event.as_raw_fd())?;
         Ok(Self { pair, settings, shared, warnings, tap, poller, rx, resumed_at: Instant::now() })
@@ -150,20 +150,30 @@ impl<'s> EventLoop<'s> {
     fn serve(&mut self, mut rings: Rings<'_>) -> io::Result<Ready> {
         let stats = &self.shared.stats.busy_poll;
         let mut spinner = Spinner::new(self.settings.busy_poll, stats, Instant::now());
+        let mut rx_is_due = true;
         loop {
-            let sent = rings.tx.as_mut().map_or(Ok(Turn::Idle), |tx| tx.poll(&mut self.tap))?;
-            let turn = self.rx.poll(&mut self.tap, rings.guest.as_mut())?.max(sent);
-            self.report();
-            if turn != Turn::Idle {
+            let (mut now, mut round) = (Instant::now(), Round::default());
+            if let Some(tx) = &mut rings.tx {
+                round.tx = tx.poll(now, &mut self.tap)?;
+            }
+            if rx_is_due {
+                if round.tx != Turn::Idle {
+                    now = Instant::now();
+                }
+                round.rx = self.rx.poll(now, &mut self.tap, rings.guest.as_mut())?;
+                self.report();
+            }
+            if round.turn() != Turn::Idle {
                 self.poller.tap_was_used();
             }
 
-            let wants_sleep = !spinner.spins_after(turn) && turn != Turn::Yielded;
-            let sleeps = self.prepare_wait(wants_sleep, &mut rings)?;
+            let sleep = self.rx.sleep();
+            let spins = spinner.spins_after(round, now, sleep.kick.is_some());
+            let wants_sleep = !spins && round.turn() != Turn::Yielded;
+            let sleeps = self.prepare_wait(wants_sleep, sleep, &mut rings)?;
             let ready = self.poller.wait(sleeps)?;
-            if sleeps {
-                spinner.woke();
-            }
+            rx_is_due =
+                !sleep.is_idle() || round.rx == Turn::Yielded || !Ready::TX_KICK.contains(ready);
             self.handle_events(ready, &mut rings)?;
             if ready.intersects(rings.closed_by) {
                 return Ok(ready);
@@ -173,8 +183,13 @@ impl<'s> EventLoop<'s> {
 
     /// Asks for the events that the two directions wait for. Returns whether the worker may sleep,
     /// which it may not if the guest has meanwhile done what is awaited.
-    fn prepare_wait(&mut self, wants_sleep: bool, rings: &mut Rings<'_>) -> io::Result<bool> {
-        let (Rings { guest, tx, .. }, rx) = (rings, self.rx.sleep());
+    fn prepare_wait(
+        &mut self,
+        wants_sleep: bool,
+        rx: Sleep,
+        rings: &mut Rings<'_>,
+    ) -> io::Result<bool> {
+        let Rings { guest, tx, .. } = rings;
         let sleeps = wants_sleep
             && !tx.as_mut().is_some_and(Tx::request_kick)
             && !guest.as_mut().is_some_and(|guest| guest.request_kick(rx.kick));

@@ -140,6 +140,26 @@ fn a_lone_frame_is_followed_by_a_short_batch() {
 }
 
 #[test]
+fn lone_frames_are_rarely_followed_by_a_read_in_vain() {
+    let mut script = Script::flooded(rules(64, LimitMode::Off));
+    script.batch(Batch { tap_empty: true, ..Batch::default() });
+    let reads_again = |script: &mut Script| {
+        script.policy.on_tap_readable();
+        assert_eq!(script.after(MS).unwrap().reads, 1);
+        script.batch(Batch { read: 1, ..delivered(1) });
+        let again = script.after(NOW).is_ok();
+        if again {
+            script.batch(Batch { tap_empty: true, ..Batch::default() });
+        }
+        again
+    };
+    let checked = (0..40).filter(|_| reads_again(&mut script));
+    assert_eq!(Vec::from_iter(checked), [0, 16, 32]);
+    script.policy.on_resumed();
+    assert!(reads_again(&mut script));
+}
+
+#[test]
 fn the_fair_queue_has_the_backlog_only_while_the_rate_is_its_cause() {
     let mut script = Script::flooded(Rules { queue_at_rate: true, ..rules(8, LimitMode::Off) });
     let (free, limited) = (Ok(Traffic::UNLIMITED), Err(Time::START + MS));
@@ -186,6 +206,26 @@ fn the_kernel_segments_for_as_long_as_a_slow_guest_has_a_standing_backlog() {
     let phases = [(50, 50, 44), (5000, 50, 1), (900, 1000, 1), (200, 1000, 1)];
     let gso = phases.map(|(millis, frames, segments)| gso_after(script, millis, frames, segments));
     assert_eq!(gso, [Gso::Accepted, Gso::Accepted, Gso::Accepted, Gso::All]);
+}
+
+#[test]
+fn the_kernel_segments_tso_frames_only_for_a_guest_that_is_slow_for_long() {
+    // The guest takes one frame of `len` bytes in each `time`.
+    let gso_after = |script: &mut Script, (frames, len, time)| {
+        for _ in 0..frames {
+            script.batch(Batch { read: 1, len, ..starved(1, 1) });
+            let _ = script.after(NOW);
+            let _ = script.post(1).after(time);
+        }
+        script.policy.gso(None)
+    };
+    let fresh = || Script::flooded(rules(8, LimitMode::Off));
+    for load in [(2000, 64_000, MS / 2), (50, 64_000, 5 * MS), (2000, 1514, MS)] {
+        assert_eq!(gso_after(&mut fresh(), load), Gso::All, "{load:?}");
+    }
+    let script = &mut fresh();
+    let phases = [(100, 64_000, 5 * MS), (20_000, 1514, MS / 8), (60_000, 1514, MS / 50)];
+    assert_eq!(phases.map(|load| gso_after(script, load)), [Gso::None, Gso::None, Gso::All]);
 }
 
 #[test]

@@ -75,7 +75,7 @@ impl<'s> Pair<'s> {
         let (host, tap) = UnixDatagram::pair().unwrap();
         [&host, &tap].iter().for_each(|socket| socket.set_nonblocking(true).unwrap());
         let tap = QueueIo::new(File::from(OwnedFd::from(tap)).into(), None, &mut []).unwrap();
-        let rx = Rx::new(0, rules, coalescing, &stats.rx);
+        let rx = Rx::new(0, rules, &stats.rx);
         Self { guest, config, coalescing, rx, host, tap, written: 0, stats }
     }
 
@@ -104,7 +104,7 @@ impl<'s> Pair<'s> {
         let rx_ring = rx_ring.map(|ring| (guest.rings[0].id, ring));
         let mut receiver = rx.attach(Instant::now(), config, rx_ring);
         if pending {
-            rx.poll(tap, receiver.as_mut()).unwrap();
+            rx.poll(Instant::now(), tap, receiver.as_mut()).unwrap();
             guest.answer_misses();
             return 0..0;
         }
@@ -123,12 +123,12 @@ impl<'s> Pair<'s> {
                     rx.tap_became_readable();
                 }
                 2 | 3 => guest.watch(|| {
-                    rx.poll(tap, receiver.as_mut()).unwrap();
+                    rx.poll(Instant::now(), tap, receiver.as_mut()).unwrap();
                     if let Some(receiver) = &mut receiver {
                         receiver.request_kick(rx.sleep().kick);
                     }
                     tx.iter_mut().for_each(Tx::tap_became_writable);
-                    tx.iter_mut().for_each(|tx| _ = tx.poll(tap).unwrap());
+                    tx.iter_mut().for_each(|tx| _ = tx.poll(Instant::now(), tap).unwrap());
                     self.written += std::iter::from_fn(|| host.recv(&mut [0]).ok()).count() as u64;
                 }),
                 4 => guest.watch(|| {

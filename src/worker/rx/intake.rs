@@ -10,8 +10,7 @@ use super::guest::Guest;
 use super::slots::{SLOT, Slots};
 use crate::card::Tenant;
 use crate::guard;
-use crate::offload::Coalescing;
-use crate::packet::{HEADER_LEN, Header, Offloads};
+use crate::packet::{HEADER_LEN, Header};
 use crate::rate_limit::Traffic;
 use crate::rx_policy::Budget;
 use crate::stats::{DropReason, RxStats};
@@ -50,7 +49,8 @@ impl ReadOutcome {
 pub struct Intake<'s> {
     pair: usize,
     stats: &'s RxStats,
-    coalescing: Coalescing,
+    /// That of the last frame, which the next is probably like.
+    last_header: Header,
     /// One that learns its addresses from DHCP.
     tenant: Option<Arc<Tenant>>,
     /// In a direct read, the header and whatever does not fit the guest's buffers.
@@ -58,8 +58,14 @@ pub struct Intake<'s> {
 }
 
 impl<'s> Intake<'s> {
-    pub fn new(pair: usize, coalescing: Coalescing, stats: &'s RxStats) -> Self {
-        Self { pair, stats, coalescing, tenant: None, scratch: vec![0; SLOT] }
+    pub fn new(pair: usize, stats: &'s RxStats) -> Self {
+        Self {
+            pair,
+            stats,
+            last_header: Header([0; HEADER_LEN]),
+            tenant: None,
+            scratch: vec![0; SLOT],
+        }
     }
 
     pub fn set_tenant(&mut self, tenant: Option<Arc<Tenant>>) {
@@ -86,6 +92,11 @@ impl<'s> Intake<'s> {
         }
         if read.traffic.frames == 0 && !read.tap_empty {
             read = self.read_into_slots(tap, budget.reads, slots)?;
+            if budget.direct > 0
+                && let Some(frame) = slots.front()
+            {
+                self.last_header = Header::of(frame);
+            }
         }
         probe!(vhost_user_tap, rx_batch, self.pair, read.traffic.frames - read.refused);
         Ok(read)
@@ -93,9 +104,7 @@ impl<'s> Intake<'s> {
 
     /// A checksum cannot be completed in the guest's memory, and no lease can be believed there.
     fn may_read_into(&self, guest: &Guest<'_>) -> bool {
-        let completes_checksums =
-            self.coalescing.is_on() && !guest.offloads().contains(Offloads::CSUM);
-        !completes_checksums && self.tenant.is_none()
+        self.last_header.suits(guest.offloads()) && self.tenant.is_none()
     }
 
     /// Reads up to `count` frames into `slots`, with one system call.
@@ -144,7 +153,8 @@ impl<'s> Intake<'s> {
             let Ok(len) = outcome.map(|len| (len as usize).saturating_sub(HEADER_LEN)) else {
                 continue;
             };
-            if !Header::of(&self.scratch).suits(offloads) {
+            self.last_header = Header::of(&self.scratch);
+            if !self.last_header.suits(offloads) {
                 slots.push(|slot| self.reassemble(guest, offered, len, slot));
                 break;
             }

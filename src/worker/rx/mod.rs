@@ -29,7 +29,6 @@ use waiting::Waiting;
 use super::pair_config::{PairConfig, RingId};
 use super::shared::Status;
 use super::turn::{TURN, Turn};
-use crate::offload::Coalescing;
 use crate::packet::Offloads;
 use crate::rate_limit::{TokenCache, Traffic};
 use crate::ring::{Closed, Ring};
@@ -53,6 +52,13 @@ pub struct Sleep {
     pub deadline: Option<Instant>,
 }
 
+impl Sleep {
+    /// Whether RX waits for nothing but a new frame.
+    pub fn is_idle(self) -> bool {
+        self.tap && self.kick.is_none() && self.deadline.is_none()
+    }
+}
+
 /// The receive path of one pair. It outlives the guest's rings.
 pub struct Rx<'s> {
     policy: Policy,
@@ -74,11 +80,11 @@ pub struct Rx<'s> {
 
 /// A frame's path.
 impl<'s> Rx<'s> {
-    pub fn new(pair: usize, rules: Rules, coalescing: Coalescing, stats: &'s RxStats) -> Self {
+    pub fn new(pair: usize, rules: Rules, stats: &'s RxStats) -> Self {
         Self {
             policy: Policy::new(rules),
             tokens: TokenCache::default(),
-            intake: Intake::new(pair, coalescing, stats),
+            intake: Intake::new(pair, stats),
             waiting: Waiting::new(rules.batch, stats),
             metrics: Metrics::new(pair, stats),
             stats,
@@ -93,18 +99,20 @@ impl<'s> Rx<'s> {
     /// Moves batches until the policy gives no budget, or TX is due its turn.
     pub fn poll(
         &mut self,
+        mut now: Instant,
         tap: &mut QueueIo,
         mut guest: Option<&mut Guest<'_>>,
     ) -> io::Result<Turn> {
         let _translations = guest.as_deref_mut().and_then(|guest| guest.ring_mut().begin_turn());
         let mut handled = Traffic::default();
-        loop {
-            let now = Instant::now();
-            let Some(budget) = self.decide(now, guest.as_deref_mut()) else { break };
-            if handled.reaches(TURN) {
-                break;
-            }
+        while let Some(budget) = self.decide(now, guest.as_deref_mut())
+            && !handled.reaches(TURN)
+        {
             handled += self.move_batch(now, budget, tap, guest.as_deref_mut())?;
+            // With no frame left, no deadline begins.
+            if self.policy.has_frames() {
+                now = Instant::now();
+            }
         }
         self.end_turn(guest);
         Ok(Turn::after(handled))
@@ -224,6 +232,7 @@ impl<'s> Rx<'s> {
         's: 'a,
     {
         self.resumed_at = self.time(now);
+        self.policy.on_resumed();
         self.tokens = TokenCache::new(&config.limits.to_guest, now);
         self.intake.set_tenant(config.tenant.clone());
         match ring {

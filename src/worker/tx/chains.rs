@@ -90,9 +90,9 @@ impl Chains {
         }
     }
 
-    /// Whether `singles` can send a frame of one descriptor.
-    pub fn leaves_singles(&self) -> bool {
-        let is_changed = self.header_len != HEADER_LEN || self.merger.is_on();
+    /// The ring has so many `frames`. Returns whether `singles` can send those of one descriptor.
+    pub fn begin_batch(&mut self, frames: usize) -> bool {
+        let is_changed = self.merger.begin_batch(frames) || self.header_len != HEADER_LEN;
         !is_changed && !self.discard && !self.counts_segments
     }
 

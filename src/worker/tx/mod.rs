@@ -78,7 +78,7 @@ impl<'a> Tx<'a> {
         }
     }
 
-    pub fn poll(&mut self, tap: &mut QueueIo) -> io::Result<Turn> {
+    pub fn poll(&mut self, mut now: Instant, tap: &mut QueueIo) -> io::Result<Turn> {
         let _translations = self.ring.begin_turn();
         let mut total = Traffic::default();
         self.count_wait();
@@ -86,7 +86,9 @@ impl<'a> Tx<'a> {
         while self.blocked.is_none() && !total.reaches(TURN) {
             let Some(sender) = self.next_batch() else { break };
             self.ring.suppress_kicks();
-            let now = Instant::now();
+            if total.frames > 0 {
+                now = Instant::now();
+            }
             let quota = self.tokens.quota(now);
             self.deadline = quota.err();
             let Ok(quota) = quota else { break };
@@ -127,7 +129,11 @@ impl<'a> Tx<'a> {
 
     /// Returns `None` if the guest has nothing to send.
     fn next_batch(&mut self) -> Option<Sender> {
-        if self.chains.leaves_singles()
+        let frames = self.ring.backlog();
+        if frames == 0 {
+            return None;
+        }
+        if self.chains.begin_batch(frames)
             && let Some(count) = self.singles.peek(&mut self.ring, self.max_batch)
         {
             return (count > 0).then_some(Sender::Singles);

@@ -8,7 +8,7 @@ use std::net::Shutdown;
 use std::num::NonZeroU64;
 use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixDatagram;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use nix::sys::socket::{setsockopt, sockopt};
 
@@ -87,7 +87,7 @@ impl Ends {
     }
 
     fn turn(&self) -> Turn {
-        self.serve(|tx, tap| tx.poll(tap).unwrap())
+        self.serve(|tx, tap| tx.poll(Instant::now(), tap).unwrap())
     }
 
     /// Posts a chain for each packet, and returns the used elements that they should become.
@@ -131,9 +131,9 @@ fn frames_leave_in_order_and_unchanged() {
         let (ends, sent) = (Ends::new(), packets(&lens));
         let used = ends.post(&sent, cuts);
         ends.serve(|tx, tap| {
-            assert_eq!(tx.poll(tap).unwrap(), Turn::Worked);
+            assert_eq!(tx.poll(Instant::now(), tap).unwrap(), Turn::Worked);
             assert_eq!(ends.guest.used_since(0), used);
-            assert_eq!(tx.poll(tap).unwrap(), Turn::Idle);
+            assert_eq!(tx.poll(Instant::now(), tap).unwrap(), Turn::Idle);
         });
         assert_eq!(ends.received(), sent);
         let stats = &ends.stats().queue;
@@ -233,18 +233,18 @@ fn a_full_send_buffer_leaves_chains_in_the_ring() {
         ends.config.send_buffer = SendBuffer::Bytes(1);
         let used = ends.post(&sent, cuts);
         ends.serve(|tx, tap| {
-            tx.poll(tap).unwrap();
+            tx.poll(Instant::now(), tap).unwrap();
             let mut received = ends.received();
             assert!(tx.awaits_tap());
             assert!(!tx.request_kick());
             assert_eq!(ends.guest.used_since(0), used[..received.len()]);
             // There is room now, but nobody has said so.
-            assert_eq!(tx.poll(tap).unwrap(), Turn::Idle);
+            assert_eq!(tx.poll(Instant::now(), tap).unwrap(), Turn::Idle);
             assert_eq!(ends.stats().sndbuf_waits.get(), 1);
 
             for _ in 0..sent.len() {
                 tx.tap_became_writable();
-                tx.poll(tap).unwrap();
+                tx.poll(Instant::now(), tap).unwrap();
                 received.extend(ends.received());
             }
             assert_eq!(received, sent);
@@ -267,9 +267,9 @@ fn a_turn_ends_after_256_frames_or_512_kib() {
                 for _ in 0..=in_a_turn {
                     ends.post(&packet, cuts);
                 }
-                assert_eq!(tx.poll(tap).unwrap(), Turn::Yielded);
+                assert_eq!(tx.poll(Instant::now(), tap).unwrap(), Turn::Yielded);
                 assert_eq!(ends.guest.used_index(), in_a_turn);
-                assert_eq!(tx.poll(tap).unwrap(), Turn::Worked);
+                assert_eq!(tx.poll(Instant::now(), tap).unwrap(), Turn::Worked);
                 assert_eq!(ends.guest.used_index(), in_a_turn + 1);
             });
         }
@@ -282,7 +282,7 @@ fn kicks_are_off_while_it_works_and_it_looks_again_before_it_sleeps() {
     let (ends, packet) = (Ends::new(), packets(&[60]));
     ends.post(&packet, &[]);
     ends.serve(|tx, tap| {
-        tx.poll(tap).unwrap();
+        tx.poll(Instant::now(), tap).unwrap();
         assert!(!ends.guest.wants_kicks());
         assert!(!tx.request_kick());
         assert!(ends.guest.wants_kicks());
@@ -302,7 +302,10 @@ fn frames_over_the_rate_wait_in_the_ring_until_a_deadline() {
         let used = ends.post(&sent, cuts);
         ends.serve(|tx, tap| {
             let start = Instant::now();
-            assert_eq!([(); 2].map(|()| tx.poll(tap).unwrap()), [Turn::Worked, Turn::Idle]);
+            assert_eq!(
+                [(); 2].map(|()| tx.poll(Instant::now(), tap).unwrap()),
+                [Turn::Worked, Turn::Idle]
+            );
             let wait = tx.deadline().unwrap() - start;
             assert!((480..540).contains(&wait.as_secs()), "{wait:?}");
             assert!(!tx.request_kick());

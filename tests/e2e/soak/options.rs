@@ -35,7 +35,7 @@ impl Options {
             ("--rate-to-guest", &RATES),
             ("--rate-from-guest", &RATES),
             ("--sndbuf", &["off", "256kb"]),
-            ("--coalesce", &["on", "off"]),
+            ("--coalesce", &["auto", "on", "off"]),
             ("--rx-limit", &["auto", "auto", "off", "48"]),
             ("--batch", &["64", "64", "7"]),
         ] {

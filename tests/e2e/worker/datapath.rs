@@ -239,7 +239,7 @@ fn busy_polling_is_bounded(host: &Host) {
 }
 
 fn adaptive_polling_follows_the_traffic(host: &Host) {
-    let (backend, wire, mut guest) = plug(host, "--busy-poll auto", Driver::default());
+    let (backend, wire, mut guest) = plug(host, "", Driver::default());
     let polls = || backend.stats().sum("busy_poll");
     for _ in 0..2 {
         let before = polls();

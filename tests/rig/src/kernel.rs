@@ -33,6 +33,10 @@ pub enum KernelFeature {
     Nftables,
     /// Bridges that filter VLANs.
     VlanFiltering,
+    /// VXLAN devices.
+    Vxlan,
+    /// Address translation in nftables.
+    Nat,
     /// IPv6.
     Ipv6,
 }
@@ -60,14 +64,22 @@ impl KernelFeature {
             Self::Uprobes => fs::exists("/sys/bus/event_source/devices/uprobe").unwrap(),
             Self::Nftables => {
                 let chain = "add table netdev t; add chain netdev t c { type filter hook ingress device lo priority 0; }";
-                Command::new("nft").arg(chain).output().is_ok_and(|output| output.status.success())
+                nft_accepts(chain)
             }
+            Self::Vxlan => succeeds("ip", "link add vx0 type vxlan id 1 dstport 4789"),
+            Self::Nat => nft_accepts(
+                "add table ip t; add chain ip t c { type nat hook postrouting priority 0; masquerade; }",
+            ),
             Self::Ipv6 => fs::exists("/proc/sys/net/ipv6").unwrap(),
             Self::Pktgen => fs::exists("/proc/thread-self/net/pktgen").unwrap(),
             Self::HugePages => fs::read_to_string("/proc/sys/vm/nr_overcommit_hugepages")
                 .is_ok_and(|pages| pages.trim() != "0"),
         }
     }
+}
+
+fn nft_accepts(commands: &str) -> bool {
+    Command::new("nft").arg(commands).output().is_ok_and(|output| output.status.success())
 }
 
 fn succeeds(program: &str, args: &str) -> bool {

@@ -176,14 +176,19 @@ impl Queue {
         })
     }
 
-    /// Sleeps until an interrupt announces a used entry. Returns false if none came in time.
-    pub fn sleep(&self, timeout: Duration) -> bool {
-        let deadline = Instant::now() + timeout;
+    /// Asks for an interrupt at the next used entry.
+    pub fn enable_interrupt(&self) {
         match self.event_idx {
             true => self.used_event().store(self.reaped, Relaxed),
             false => self.memory.word(self.avail).store(0, Relaxed),
         }
         fence(SeqCst);
+    }
+
+    /// Sleeps until an interrupt announces a used entry. Returns false if none came in time.
+    pub fn sleep(&self, timeout: Duration) -> bool {
+        let deadline = Instant::now() + timeout;
+        self.enable_interrupt();
         while self.is_empty() {
             let left = deadline.saturating_duration_since(Instant::now());
             if ppoll(

@@ -17,7 +17,6 @@ use vhost_user_backend::VringT;
 
 use super::driver::{DeviceWords, Driver, Shape, SharedRing};
 use crate::logging::LogLimiter;
-use crate::offload::Coalescing;
 use crate::packet::{HEADER_LEN, Header, udp};
 use crate::rate_limit::{LimitChanges, Rate, Rates, TokenCache, Unit};
 use crate::ring::{Access, Closed, Ring};
@@ -174,7 +173,7 @@ impl<'r> Model<'r> {
         let mut model = Self {
             rig,
             world,
-            rx: Rx::new(0, rig.setting.rules, Coalescing::OFF, &rig.stats.rx),
+            rx: Rx::new(0, rig.setting.rules, &rig.stats.rx),
             config: PairConfig { format, ..PairConfig::default() },
             ring_id: RingId::unique(),
             host,
@@ -207,7 +206,7 @@ impl<'r> Model<'r> {
     pub fn take_over(&mut self) {
         let (now, gauges) = (self.world.now, self.rx.policy.gauges());
         let (frames, saved) = self.rx.take_snapshot(now);
-        let mut successor = Rx::new(0, self.rig.setting.rules, Coalescing::OFF, &self.rig.stats.rx);
+        let mut successor = Rx::new(0, self.rig.setting.rules, &self.rig.stats.rx);
         successor.epoch = self.rx.epoch;
         successor.restore_snapshot(now, frames.iter(), &saved);
         self.rx = successor;

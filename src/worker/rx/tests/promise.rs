@@ -29,7 +29,7 @@ enum Move {
     /// It posts so many buffers, as far as the ring has room, and kicks.
     Post(u16),
     /// It adds this to the available index, whatever the ring holds.
-    MoveIndex(i16),
+    ShiftIndex(i16),
     /// Its event index says that it has seen every frame.
     FeignIdle,
     /// It gives its buffers this length. A header alone fits 12 bytes, and 0 is a fault.
@@ -55,8 +55,8 @@ const ANYWHERE: [Move; 12] = [
     Move::Kick,
     Move::Post(1),
     Move::Post(RING),
-    Move::MoveIndex(1),
-    Move::MoveIndex(-1),
+    Move::ShiftIndex(1),
+    Move::ShiftIndex(-1),
     Move::FeignIdle,
     Move::Resize(0),
     Move::Resize(12),
@@ -156,7 +156,7 @@ fn make(step: Move, worker: &mut Worker<'_, '_>) -> Option<Pause> {
             next.posted = used.wrapping_add(posted.min(RING));
             next.kicked = true;
         }
-        Move::MoveIndex(by) => next.posted = driver.posted.wrapping_add_signed(by),
+        Move::ShiftIndex(by) => next.posted = driver.posted.wrapping_add_signed(by),
         Move::FeignIdle => next.used_event = used,
         Move::Resize(len) => ring.write_descriptors(len),
         Move::Grant(buffers) => ring.grant(buffers),
@@ -270,7 +270,7 @@ fn it_holds_for_a_guest_that_knows_the_rules() {
 #[test]
 fn a_driver_that_corrupts_its_ring_and_raises_its_index_stalls() {
     let corrupt = [(Move::Resize(0), MS), (Move::Post(1), MS)];
-    let moves = corrupt.into_iter().chain(repeat(&[Move::MoveIndex(1)], 10 * MS, 5 * TIMEOUT));
+    let moves = corrupt.into_iter().chain(repeat(&[Move::ShiftIndex(1)], 10 * MS, 5 * TIMEOUT));
     let (sender, health) = run(setting(LimitMode::Auto, Memory::Direct, TIMEOUT), MS / 10, moves);
     assert_eq!(health, Health::Stalled);
     assert!(sender.held <= TIMEOUT + 10 * MS, "{:?}", sender.held);

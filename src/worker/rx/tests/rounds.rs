@@ -5,7 +5,6 @@ use std::fs::File;
 use super::driver::{Memory, Shape};
 use super::model::{Frame, Model, Rig, Setting, Worker};
 use super::*;
-use crate::offload::Coalescing;
 use crate::rx_policy::{Backlog, Gso, Health, Kick};
 use crate::stats::{DropReason, PairStats, StopReason};
 use crate::tap::EarlyDrop;
@@ -149,7 +148,7 @@ fn a_successor_goes_on_with_what_the_policy_has_learnt() {
 fn a_flush_under_a_steady_flood_ends_in_time() {
     let stats = PairStats::default();
     let rules = Rules { backlog: Backlog::FairQueue, ..rules(4, LimitMode::Off) };
-    let mut rx = Rx::new(0, rules, Coalescing::OFF, &stats.rx);
+    let mut rx = Rx::new(0, rules, &stats.rx);
     let mut tap = QueueIo::new(File::open("/dev/zero").unwrap().into(), None, &mut []).unwrap();
     rx.flush(&mut tap, DropReason::Disconnected).unwrap();
     // No machine zeroes 64 GiB in that time.

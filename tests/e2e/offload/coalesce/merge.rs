@@ -73,12 +73,13 @@ fn batch(dice: &mut Rng) -> Vec<Sent> {
     (0..63).map(frame).collect()
 }
 
-/// The frames of each flow in order. One with DF and a sound IP header loses its ID.
-fn by_flow(frames: Vec<(Vec<u8>, Vec<u8>)>) -> BTreeMap<(u8, Vec<u8>), Vec<Vec<u8>>> {
+/// The frames of each flow in order. With `any_id`, one with DF and a sound IP header loses its ID.
+fn by_flow(frames: Vec<(Vec<u8>, Vec<u8>)>, any_id: bool) -> BTreeMap<(u8, Vec<u8>), Vec<Vec<u8>>> {
     let mut flows = BTreeMap::<_, Vec<_>>::new();
     for (_, mut frame) in frames {
         settle_tcp_checksum(&mut frame);
         if let (Some(ip), _) = offsets(&frame)
+            && any_id
             && frame::checksum(&frame[ip..][..20]) == 0
         {
             [4, 10].iter().for_each(|field| frame[ip + field..][..2].fill(0));
@@ -100,8 +101,11 @@ fn endpoints(frame: &[u8]) -> Vec<u8> {
 }
 
 fn the_kernel_gives_back_the_frames_that_were_merged(host: &Host) {
-    let other =
-        Backend::start_on(host, "tap1", &crate::support::common::lossless("--txqueuelen 10000"));
+    let other = Backend::start_on(
+        host,
+        "tap1",
+        &crate::support::common::lossless("--txqueuelen 10000 --coalesce off"),
+    );
     let mut receiver = Guest::connect(&other);
     host.sh("ip link add br0 up type bridge mcast_snooping 0; ip link set tap1 master br0");
     let drivers = [
@@ -113,15 +117,15 @@ fn the_kernel_gives_back_the_frames_that_were_merged(host: &Host) {
         },
     ];
     let mut dice = dice();
-    for driver in drivers {
-        let batches = Vec::from_iter((0..lab::scaled(300)).map(|_| batch(&mut dice)));
-        let [(expected, _), (merged, share)] = ["", ON].map(|options| {
+    for (driver, mode) in itertools::iproduct!(drivers, [ON, ""]) {
+        let batches = Vec::from_iter((0..lab::scaled(150)).map(|_| batch(&mut dice)));
+        let [(expected, _), (merged, share)] = [OFF, mode].map(|options| {
             let (backend, _, mut guest) = plug(host, options, driver.clone());
             host.sh("ip link set tap0 master br0");
             let outcome = |batch: &Vec<Sent>| {
                 batch.iter().for_each(|(header, frame)| guest.tx[0].push(*header, frame));
                 guest.tx[0].send(&marker());
-                by_flow(until_marker(&mut receiver))
+                by_flow(until_marker(&mut receiver), mode == ON)
             };
             let (outcomes, stats) = (Vec::from_iter(batches.iter().map(outcome)), backend.stats());
             (outcomes, 100 * stats.sum("tx/trips") / stats.sum("tx/frames"))

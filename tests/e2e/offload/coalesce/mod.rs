@@ -1,5 +1,6 @@
-//! `--coalesce on`. Wherever it can, the kernel's own segmentation says what is right.
+//! `--coalesce`. Wherever it can, the kernel's own segmentation says what is right.
 
+mod auto;
 mod merge;
 mod split;
 
@@ -9,6 +10,7 @@ use rig::packet::Packet;
 use rig::{Guest, frame};
 
 const ON: &str = "--coalesce on";
+const OFF: &str = "--coalesce off";
 
 /// The same dice on every run, unless `PROPTEST_RNG_SEED` is set.
 fn dice() -> Rng {
