@@ -56,8 +56,9 @@ impl DrainRate {
         )
     }
 
+    /// Also zero while nothing is known.
     pub fn frames_in(self, time: Duration) -> usize {
-        let frames = time.as_nanos() / self.time_for(1).as_nanos().max(1);
+        let frames = time.as_nanos().checked_div(self.time_for(1).as_nanos()).unwrap_or(0);
         frames.try_into().unwrap_or(usize::MAX)
     }
 }

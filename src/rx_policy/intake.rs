@@ -1,7 +1,8 @@
 //! When the TAP is read: the stop and the wake of intake.
 //!
 //! Intake stops when no further frame may wait in the backend. That leaves the rest in the TAP,
-//! where the kernel's backpressure sees them. It wakes when there is room, and half a batch has left.
+//! where the kernel's backpressure sees them. It wakes when there is room, and at most half a batch
+//! still waits.
 
 use std::time::Duration;
 
@@ -57,7 +58,7 @@ impl Intake {
             timers.stop(Timer::Read);
             *self = Self::Open;
         }
-        if *self == Self::Stopped && room.is_worth_waking {
+        if *self == Self::Stopped && room.is_worth_waking && room.frames > 0 {
             *self = Self::Open;
         }
         if *self == Self::Open && room.frames == 0 {

@@ -172,6 +172,7 @@ impl Policy {
         let mut room = self.stop_or_wake_intake(quota);
         let health = self.health();
         self.watch_guest(now);
+        // The watchdog judges by whether intake has stopped, and its verdict may wake that.
         if self.health() != health {
             room = self.stop_or_wake_intake(quota);
         }

@@ -178,7 +178,7 @@ pub enum Health {
     Normal,
     /// It takes too few frames to hold senders back for, so its backlog goes to the fair queue.
     Slow,
-    /// It takes no frames, so they are discarded.
+    /// It takes no frames, so all are discarded that do not fit the buffers that it has left.
     Stalled,
 }
 

@@ -172,8 +172,9 @@ impl<'s> EventLoop<'s> {
             let wants_sleep = !spins && round.turn() != Turn::Yielded;
             let sleeps = self.prepare_wait(wants_sleep, sleep, &mut rings)?;
             let ready = self.poller.wait(sleeps)?;
-            rx_is_due =
-                !sleep.is_idle() || round.rx == Turn::Yielded || !Ready::TX_KICK.contains(ready);
+            rx_is_due = !sleep.is_idle()
+                || round.rx == Turn::Yielded
+                || !(ready - Ready::TX_KICK).is_empty();
             self.handle_events(ready, &mut rings)?;
             if ready.intersects(rings.closed_by) {
                 return Ok(ready);

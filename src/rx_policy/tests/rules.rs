@@ -172,6 +172,18 @@ fn the_fair_queue_has_the_backlog_only_while_the_rate_is_its_cause() {
 }
 
 #[test]
+fn the_limit_does_not_grow_for_a_guest_whose_rate_is_unknown() {
+    let mut script = Script::flooded(rules(64, LimitMode::Auto));
+    script.quota = Err(Time::START + SECOND);
+    script.batch(delivered(64));
+    for _ in 0..15 {
+        let _ = script.after(MS);
+        script.post(1);
+    }
+    assert!(script.policy.gauges().limit.unwrap() <= 64);
+}
+
+#[test]
 fn the_kernel_segments_all_under_a_low_rate_of_bits() {
     let gso = |(unit, per_second): (Unit, u64)| {
         let rate = Rate { unit, per_second: per_second.try_into().unwrap(), burst: MS };

@@ -46,7 +46,7 @@ impl ReadOutcome {
     }
 }
 
-pub struct Intake<'s> {
+pub struct Reader<'s> {
     pair: usize,
     stats: &'s RxStats,
     /// That of the last frame, which the next is probably like.
@@ -57,7 +57,7 @@ pub struct Intake<'s> {
     scratch: Vec<u8>,
 }
 
-impl<'s> Intake<'s> {
+impl<'s> Reader<'s> {
     pub fn new(pair: usize, stats: &'s RxStats) -> Self {
         Self {
             pair,

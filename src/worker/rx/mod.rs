@@ -22,7 +22,7 @@ use std::time::{Duration, Instant};
 
 pub use guest::Guest;
 use guest::RingStatus;
-use intake::Intake;
+use intake::Reader;
 use metrics::Metrics;
 use waiting::Waiting;
 
@@ -63,7 +63,7 @@ impl Sleep {
 pub struct Rx<'s> {
     policy: Policy,
     tokens: TokenCache,
-    intake: Intake<'s>,
+    reader: Reader<'s>,
     waiting: Waiting<'s>,
     metrics: Metrics<'s>,
     stats: &'s RxStats,
@@ -84,7 +84,7 @@ impl<'s> Rx<'s> {
         Self {
             policy: Policy::new(rules),
             tokens: TokenCache::default(),
-            intake: Intake::new(pair, stats),
+            reader: Reader::new(pair, stats),
             waiting: Waiting::new(rules.batch, stats),
             metrics: Metrics::new(pair, stats),
             stats,
@@ -150,7 +150,7 @@ impl<'s> Rx<'s> {
         tap: &mut QueueIo,
         mut guest: Option<&mut Guest<'_>>,
     ) -> io::Result<Traffic> {
-        let read = self.intake.read(tap, budget, self.waiting.slots(), guest.as_deref_mut())?;
+        let read = self.reader.read(tap, budget, self.waiting.slots(), guest.as_deref_mut())?;
         let offered = delivery::deliver(&mut self.waiting, guest.as_deref_mut(), budget, now);
         let published = guest.map(Guest::publish);
         let delivered = published.as_ref().map(|batch| batch.traffic).unwrap_or_default();
@@ -234,7 +234,7 @@ impl<'s> Rx<'s> {
         self.resumed_at = self.time(now);
         self.policy.on_resumed();
         self.tokens = TokenCache::new(&config.limits.to_guest, now);
-        self.intake.set_tenant(config.tenant.clone());
+        self.reader.set_tenant(config.tenant.clone());
         match ring {
             Ok((id, ring)) => {
                 let is_other = self.ring_id.replace(id).is_some_and(|known| known != id);
@@ -260,7 +260,7 @@ impl<'s> Rx<'s> {
         let (start, batch) = (Instant::now(), self.policy.rules().batch);
         while self.waiting.has_room(batch) {
             self.waiting.enqueue(Offloads::all(), start);
-            let read = self.intake.read_into_slots(tap, batch, self.waiting.slots())?;
+            let read = self.reader.read_into_slots(tap, batch, self.waiting.slots())?;
             if read.tap_empty || start.elapsed() >= MAX_FLUSH {
                 break;
             }
@@ -274,7 +274,7 @@ impl<'s> Rx<'s> {
         let (start, rules) = (Instant::now(), self.policy.rules());
         self.waiting.discard(reason);
         loop {
-            let read = self.intake.read_into_slots(tap, rules.batch, self.waiting.slots())?;
+            let read = self.reader.read_into_slots(tap, rules.batch, self.waiting.slots())?;
             self.waiting.discard(reason);
             if read.tap_empty || start.elapsed() >= MAX_FLUSH {
                 break;

@@ -131,6 +131,8 @@ fn an_interrupted_migration_releases_its_sender(host: &Host) {
     migration.end(&guest);
     backend.wait_until("it takes a frame again", |stats| {
         wire.send_flow(1, 0..1, 60);
+        guest.rx[0].take();
+        guest.rx[0].refill();
         !stats.is_stalled()
     });
     backend.expect_asleep();
