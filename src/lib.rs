@@ -7,8 +7,8 @@
 //!
 //! ```text
 //! cli
-//! daemon
-//! vhost        diagnosis
+//! daemon       libvirt     qemu
+//! vhost        diagnosis   vm_card
 //! worker
 //! card         offload     ring
 //! rx_policy    tap_io
@@ -32,10 +32,12 @@ pub mod fuzzing;
 mod guard;
 #[cfg(test)]
 mod layers;
+mod libvirt;
 mod logging;
 mod netlink;
 mod offload;
 mod packet;
+mod qemu;
 mod rate_limit;
 mod ring;
 mod rx_policy;
@@ -47,6 +49,7 @@ mod tap_io;
 #[cfg(test)]
 mod testing;
 mod vhost;
+mod vm_card;
 mod worker;
 
 pub use cli::run;

@@ -34,7 +34,8 @@ impl Qemu {
         }
     }
 
-    fn command(self) -> Command {
+    /// The program, with what it needs to find its files.
+    pub fn command(self) -> Command {
         let Some(directory) = self.directory() else { return Command::new("qemu-system-x86_64") };
         let root = project(&format!("target/rig/{directory}/usr"));
         let (program, libraries) =

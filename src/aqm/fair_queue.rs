@@ -93,6 +93,11 @@ impl FairQueue {
         self.front.map(|len| &mut self.front_bytes[..len])
     }
 
+    /// When that frame came.
+    pub fn front_arrival(&self) -> Option<Instant> {
+        self.front.and(self.flows.last_arrival)
+    }
+
     pub fn pop(&mut self) {
         self.front = None;
     }

@@ -61,6 +61,8 @@ pub struct FqCodel {
     new_flows: VecDeque<usize>,
     old_flows: VecDeque<usize>,
     losses: Losses,
+    /// When the frame came that was dequeued last.
+    pub last_arrival: Option<Instant>,
 }
 
 impl FqCodel {
@@ -74,6 +76,7 @@ impl FqCodel {
             new_flows: VecDeque::with_capacity(FLOWS.into()),
             old_flows: VecDeque::with_capacity(FLOWS.into()),
             losses: Losses::default(),
+            last_arrival: None,
         }
     }
 
@@ -176,6 +179,7 @@ impl FqCodel {
         loop {
             let entry = self.pop(index)?;
             let len = entry.frame.len();
+            self.last_arrival = Some(entry.arrived);
             self.pool.load(&entry.frame, buffer);
             self.pool.free(entry.frame);
             let Some(now) = now else { return Some(len) };

@@ -197,6 +197,7 @@ impl Card {
             mtu: entries.get(Key::Mtu, |text| values::number(text, MTUS))?,
             vlan: entries.get(Key::Vlan, |text| values::number(text, VLANS))?,
             isolated: entries.get(Key::Isolated, values::switch)?,
+            first_mac: macs.first().copied(),
             has_addresses: sources.is_some(),
             guard: guard(&entries, &macs, sources)?,
             options: entries.get(Key::Options, split)?.unwrap_or_default(),
@@ -233,8 +234,10 @@ fn guard(
         Some(Sources::Listed { .. }) if macs.is_empty() => {
             Err(entries.fault(Key::Addresses, " needs the tenant's MAC, and the card has no MAC"))
         }
-        Some(Sources::Listed { networks, dhcp }) => {
-            Ok(Some(Guard::new(macs, Some(Addresses::new(&networks, macs, dhcp)))))
+        Some(Sources::Listed { networks, dhcp, ipv4_only }) => {
+            let mut addresses = Addresses::new(&networks, macs, dhcp);
+            addresses.ipv4_only = ipv4_only;
+            Ok(Some(Guard::new(macs, Some(addresses))))
         }
     }
 }
@@ -325,6 +328,7 @@ mod tests {
             (format!("ADDRESSES=any\n[card]\n{MAC}"), 2, "no sections"),
             ("ADDRESSES=any\nVLAN=7".into(), 2, "VLAN needs a BRIDGE"),
             ("ADDRESSES=any\nBRIDGE=br0\nVLAN=4095".into(), 3, "from 1 to 4094"),
+            (format!("{MAC}\nADDRESSES=IPv4-only 2001:db8::1"), 2, "contradicts ipv4-only"),
             ("ISOLATED=maybe".into(), 1, "neither yes nor no"),
             ("MTU=9k".into(), 1, "from 68 to 65521"),
             ("OPTIONS=--qdisc 'pfifo".into(), 1, "quote"),

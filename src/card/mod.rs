@@ -21,3 +21,4 @@ pub use self::port::Port;
 pub use self::record::{Contents, Record, found_without_record};
 pub use self::settings::Card;
 pub use self::tenant::{Kinds, Leased, Tenant};
+pub use self::values::{MTUS, VLANS};

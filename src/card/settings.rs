@@ -1,6 +1,6 @@
 //! What a card's file says, once it has been read.
 
-use crate::guard::Guard;
+use crate::guard::{Guard, Mac};
 
 /// The default is that of an empty file: a plain TAP.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -9,6 +9,7 @@ pub struct Card {
     pub mtu: Option<u16>,
     pub vlan: Option<u16>,
     pub isolated: Option<bool>,
+    pub first_mac: Option<Mac>,
     /// The file has `ADDRESSES`, and so says whether there is to be a guard.
     pub has_addresses: bool,
     pub guard: Option<Guard>,

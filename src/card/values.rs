@@ -18,7 +18,7 @@ const MAX_MACS: usize = 256;
 /// The value of `ADDRESSES`.
 pub enum Sources {
     Any,
-    Listed { networks: Vec<IpNet>, dhcp: bool },
+    Listed { networks: Vec<IpNet>, dhcp: bool, ipv4_only: bool },
 }
 
 fn words(text: &str) -> impl Iterator<Item = &str> {
@@ -41,15 +41,20 @@ pub fn sources(text: &str) -> Result<Sources, String> {
     if text.eq_ignore_ascii_case("any") {
         return Ok(Sources::Any);
     }
-    let (mut networks, mut dhcp) = (Vec::new(), false);
+    let (mut networks, mut dhcp, mut ipv4_only) = (Vec::new(), false, false);
     for word in words(text) {
         if word.eq_ignore_ascii_case("dhcp") {
             dhcp = true;
+        } else if word.eq_ignore_ascii_case("ipv4-only") {
+            ipv4_only = true;
         } else {
             networks.push(network(word)?);
         }
     }
-    Ok(Sources::Listed { networks, dhcp })
+    if ipv4_only && let Some(network) = networks.iter().find(|network| network.addr().is_ipv6()) {
+        return Err(format!("'{network}' contradicts ipv4-only"));
+    }
+    Ok(Sources::Listed { networks, dhcp, ipv4_only })
 }
 
 /// `192.0.2.2/24` is how people write an address, and would here allow all of its neighbours'.

@@ -1,39 +1,45 @@
 //! The arguments, from which `--help`, the man page and the completions are all made.
 
+use std::ffi::OsString;
 use std::num::NonZeroU8;
 use std::os::fd::RawFd;
 use std::path::PathBuf;
 
 use clap::error::ErrorKind;
 use clap::{ArgGroup, Args, CommandFactory, Parser, Subcommand, ValueEnum, value_parser};
+use ipnet::IpNet;
 use macaddr::MacAddr6;
 use nix::unistd::Gid;
 
 use super::offloads::{self, OffloadList};
 use super::rates::{self, RateArgs, Sndbuf};
 use super::values::{self, CpuList, Timeout};
-use crate::card::Card;
+use crate::card::{Card, FileError};
 use crate::daemon::{Config, Endpoint};
 use crate::rx_policy::LimitMode;
 use crate::tap::{Queueing, Source};
 use crate::tap_io::Engine;
 use crate::vhost::{MAX_PAIRS, MAX_REGIONS, TABLE_REGIONS};
+use crate::vm_card::CardName;
 use crate::worker::BusyPoll;
 
 pub const EXAMPLES: &str = "\
 Examples:
-  Serve a VM on a new TAP:
-    vhost-user-tap --socket-path /run/vm0.sock --tap tap0
-    qemu-system-x86_64 -m 1G -machine memory-backend=mem \\
-      -object memory-backend-memfd,id=mem,size=1G,share=on \\
-      -chardev socket,id=c0,path=/run/vm0.sock \\
-      -netdev vhost-user,id=n0,chardev=c0 -device virtio-net-pci,netdev=n0 ...
+  Start a VM with a card on a bridge:
+    vhost-user-tap run --bridge virbr0 -- qemu-system-x86_64 -enable-kvm -m 2G disk.qcow2
 
-  See where frames wait or are lost:
-    vhost-user-tap stats --socket-path /run/vm0.sock --watch
+  Move a libvirt domain to the backend:
+    virsh dumpxml --inactive web | vhost-user-tap libvirt convert > web.xml && virsh define web.xml
+
+  Serve any front end on a new TAP:
+    vhost-user-tap --socket-path /run/vm0.sock --tap tap0
+
+  See all cards, and where the frames of one wait or are lost:
+    vhost-user-tap stats
+    vhost-user-tap stats tap0 --watch
 
   Ask whether backpressure works:
-    vhost-user-tap check --tap tap0
+    vhost-user-tap check tap0
 
 Environment:
   RUST_LOG  error, warn, info (the default) or debug
@@ -57,6 +63,11 @@ pub struct Cli {
 
 #[derive(Debug, Subcommand)]
 pub enum Command {
+    /// Run a QEMU command with shared memory and a card, and end with its exit status
+    Run(Box<RunArgs>),
+    /// Give libvirt's domains their cards
+    #[command(subcommand)]
+    Libvirt(LibvirtCommand),
     /// Show the counters of running backends, with those of their TAPs and qdiscs
     Stats(StatsArgs),
     /// Change the limits on the rates of a running backend
@@ -71,6 +82,43 @@ pub enum Command {
     },
 }
 
+#[derive(Debug, Args)]
+pub struct RunArgs {
+    /// Give the host this address on the TAP, such as 192.0.2.1/24, in place of a bridge; may be repeated
+    #[arg(long, value_name = "ADDRESS/LENGTH", conflicts_with = "bridge", value_parser = values::host_address)]
+    pub address: Vec<IpNet>,
+    /// The card's address [default: the card's file's, or one that follows from the VM's UUID, name or disk]
+    #[arg(long, value_name = "ADDRESS", value_parser = values::mac)]
+    pub mac: Option<MacAddr6>,
+    /// The name of the card and its TAP [default: one that follows from the VM]
+    #[arg(long, value_name = "NAME")]
+    pub tap: Option<CardName>,
+    /// Show QEMU's command, and start nothing
+    #[arg(long)]
+    pub print: bool,
+    #[command(flatten)]
+    pub options: CardArgs,
+    /// QEMU with its options, but without a card
+    #[arg(last = true, required = true, value_name = "COMMAND")]
+    pub command: Vec<OsString>,
+}
+
+#[derive(Debug, Subcommand)]
+pub enum LibvirtCommand {
+    /// Read a domain's XML, and print it with its virtio interfaces on bridges as vhost-user ones
+    Convert {
+        /// Go back
+        #[arg(long)]
+        revert: bool,
+    },
+    /// Start and remove a domain's cards; libvirt runs this, with the domain's XML as input
+    Hook {
+        /// The domain's name, the operation, and what libvirt adds
+        #[arg(required = true, num_args = 2.., allow_hyphen_values = true, value_name = "ARGUMENT")]
+        arguments: Vec<OsString>,
+    },
+}
+
 #[derive(Clone, Copy, Debug, ValueEnum)]
 pub enum Artefact {
     Man,
@@ -80,13 +128,15 @@ pub enum Artefact {
 }
 
 #[derive(Debug, Args)]
-#[command(group(ArgGroup::new("backend").required(true).multiple(true)))]
 pub struct StatsArgs {
+    /// Cards by their names, or by their VMs' [default: a line for each card of the host]
+    #[arg(value_name = "CARD")]
+    pub cards: Vec<String>,
     /// A backend's vhost-user socket, or a directory of them; may be repeated
-    #[arg(long, value_name = "PATH", group = "backend", num_args = 1..)]
+    #[arg(long, value_name = "PATH", num_args = 1..)]
     pub socket_path: Vec<PathBuf>,
     /// A backend's --stats-socket, if it was given one; may be repeated
-    #[arg(long, value_name = "PATH", group = "backend", num_args = 1..)]
+    #[arg(long, value_name = "PATH", num_args = 1..)]
     pub stats_socket: Vec<PathBuf>,
     /// Print JSON; with --watch or several backends, one object a line
     #[arg(long)]
@@ -101,19 +151,27 @@ pub struct StatsArgs {
 
 #[derive(Debug, Args)]
 #[command(group(ArgGroup::new("change").required(true).multiple(true).args(["rate_to_guest", "rate_from_guest"])))]
+#[command(group(ArgGroup::new("backend").required(true)))]
 pub struct SetArgs {
+    /// The card's name, or its VM's
+    #[arg(value_name = "CARD", group = "backend")]
+    pub card: Option<String>,
     /// The backend's vhost-user socket
-    #[arg(long, value_name = "PATH")]
-    pub socket_path: PathBuf,
+    #[arg(long, value_name = "PATH", group = "backend")]
+    pub socket_path: Option<PathBuf>,
     #[command(flatten)]
     pub rates: RateArgs,
 }
 
 #[derive(Debug, Args)]
+#[command(group(ArgGroup::new("device").required(true)))]
 pub struct CheckArgs {
+    /// The card's name, or its VM's
+    #[arg(value_name = "CARD", group = "device")]
+    pub card: Option<String>,
     /// The device, which need not exist yet
-    #[arg(long, value_name = "NAME", value_parser = values::device_name)]
-    pub tap: String,
+    #[arg(long, value_name = "NAME", group = "device", value_parser = values::device_name)]
+    pub tap: Option<String>,
     /// Print JSON
     #[arg(long)]
     pub json: bool,
@@ -191,22 +249,38 @@ pub struct ServeArgs {
     /// Use these inherited queues of a TAP or macvtap, one for each pair
     #[arg(long, value_name = "N", group = "device", num_args = 1.., value_delimiter = ',', value_parser = value_parser!(RawFd).range(0..))]
     tap_fd: Vec<RawFd>,
-    /// Read the card's file: its bridge, MTU and VLAN, a tenant's addresses, and more options
-    #[arg(long, value_name = "PATH")]
-    pub card: Option<PathBuf>,
     /// Take a --card that does not exist as an empty file; the systemd unit does
     #[arg(long, requires = "card")]
     pub card_optional: bool,
-    /// Queue pairs, up to 128, each with a thread [default: 1, or one for each --tap-fd]
-    #[arg(long, value_name = "N", value_parser = value_parser!(u16).range(1..=i64::from(MAX_PAIRS)))]
-    queue_pairs: Option<u16>,
+    /// Remove the TAP at the end, whatever the card's file says
+    #[arg(long, conflicts_with = "take_over")]
+    transient: bool,
     /// The guest's address, for front ends that ask the backend for it; not for QEMU [default: none]
     #[arg(long, value_name = "ADDRESS", value_parser = values::mac)]
     mac: Option<MacAddr6>,
+    #[command(flatten)]
+    pub options: CardArgs,
+    /// Print the backend's capabilities as JSON, for management tools, and exit
+    #[arg(long = "print-capabilities")]
+    _print_capabilities: bool,
+}
+
+/// The options that `run` takes too.
+#[derive(Debug, Args)]
+pub struct CardArgs {
+    /// Read the card's file: its bridge, MTU and VLAN, a tenant's addresses, and more options
+    #[arg(long, value_name = "PATH")]
+    pub card: Option<PathBuf>,
+    /// Put the TAP on this bridge
+    #[arg(long, value_name = "NAME", value_parser = values::device_name)]
+    bridge: Option<String>,
+    /// Queue pairs, up to 128, each with a thread [default: 1; one for each --tap-fd; with run, one for each vCPU up to 8]
+    #[arg(long, value_name = "N", value_parser = value_parser!(u16).range(1..=i64::from(MAX_PAIRS)))]
+    pub queue_pairs: Option<u16>,
     /// The memory regions that QEMU may have, up to 512; with over 8, QEMU crashes after a DIMM is
     /// unplugged while the card is stopped
     #[arg(long, value_name = "N", default_value_t = TABLE_REGIONS, value_parser = value_parser!(u16).range(i64::from(TABLE_REGIONS)..=i64::from(MAX_REGIONS)))]
-    memory_regions: u16,
+    pub memory_regions: u16,
     /// Offer only these: csum, tso, tso4, tso6, ecn, ufo, uso, each also as guest_* or host_*; or
     /// none
     #[arg(long, value_name = "LIST", default_value = "all", value_parser = offloads::parse)]
@@ -255,49 +329,66 @@ pub struct ServeArgs {
     /// Drop capabilities and filter system calls after set-up; off is for debugging
     #[arg(long, value_name = "MODE", ignore_case = true, default_value = "on")]
     sandbox: Toggle,
-    /// Print the backend's capabilities as JSON, for management tools, and exit
-    #[arg(long = "print-capabilities")]
-    _print_capabilities: bool,
 }
 
-fn usage(message: impl std::fmt::Display) -> clap::Error {
+pub fn usage(message: impl std::fmt::Display) -> clap::Error {
     Cli::command().error(ErrorKind::ValueValidation, message)
 }
 
 impl ServeArgs {
-    pub fn into_config(self, card: Card) -> Result<Config, clap::Error> {
+    /// Reads the card's file, if there is one, and adds its options to those that `args` have given.
+    pub fn with_card(self, args: &[OsString]) -> Result<(Self, Card), FileError> {
+        let Some(path) = self.options.card.clone() else { return Ok((self, Card::default())) };
+        let card = Card::read(&path, self.card_optional)?;
+        let all = args.iter().cloned().chain(card.options.iter().map(Into::into));
+        let cli = Cli::try_parse_from(all).map_err(|error| FileError {
+            path,
+            line: Some(card.options_line),
+            cause: format!("OPTIONS: {}", one_line(&error)),
+        })?;
+        Ok((cli.serve, card))
+    }
+
+    pub fn into_config(self, mut card: Card) -> Result<Config, clap::Error> {
+        let (endpoint, tap) = (self.endpoint()?, self.source(&card)?);
+        let options = self.options;
+        if card.bridge.is_some() && options.bridge.is_some() && card.bridge != options.bridge {
+            return Err(usage("--bridge contradicts BRIDGE in the card's file"));
+        }
+        card.bridge = card.bridge.or(options.bridge);
         Ok(Config {
-            endpoint: self.endpoint()?,
-            tap: self.source(&card)?,
+            endpoint,
+            tap,
+            transient: self.transient,
             card,
-            has_card: self.card.is_some(),
+            has_card: options.card.is_some(),
             stats_socket: self.stats_socket,
             socket_group: self.socket_group,
-            queueing: Queueing { txqueuelen: self.txqueuelen, qdisc: self.qdisc },
-            backpressure: self.backpressure.choice(),
-            fair_queue: match self.aqm {
+            queueing: Queueing { txqueuelen: options.txqueuelen, qdisc: options.qdisc },
+            backpressure: options.backpressure.choice(),
+            fair_queue: match options.aqm {
                 Aqm::Auto => None,
                 Aqm::FqCodel => Some(true),
                 Aqm::Off => Some(false),
             },
-            engine: match self.io {
+            engine: match options.io {
                 Io::Auto => None,
                 Io::Uring => Some(Engine::Uring),
                 Io::Plain => Some(Engine::Plain),
             },
-            limit: self.rx_limit,
-            stall_timeout: self.stall_timeout.0,
-            batch: self.batch,
-            busy_poll: self.busy_poll,
-            cpus: self.cpus.map(|list| list.0).unwrap_or_default(),
-            coalesce: self.coalesce.choice(),
-            offloads: self.offloads.0,
+            limit: options.rx_limit,
+            stall_timeout: options.stall_timeout.0,
+            batch: options.batch,
+            busy_poll: options.busy_poll,
+            cpus: options.cpus.map(|list| list.0).unwrap_or_default(),
+            coalesce: options.coalesce.choice(),
+            offloads: options.offloads.0,
             mac: self.mac.map(MacAddr6::into_array),
-            memory_regions: self.memory_regions,
+            memory_regions: options.memory_regions,
             take_over: self.take_over,
-            rates: self.rates.changes(),
-            sndbuf: self.sndbuf.0,
-            sandbox: self.sandbox == Toggle::On,
+            rates: options.rates.changes(),
+            sndbuf: options.sndbuf.0,
+            sandbox: options.sandbox == Toggle::On,
         })
     }
 
@@ -314,10 +405,10 @@ impl ServeArgs {
 
     fn source(&self, card: &Card) -> Result<Source, clap::Error> {
         if let Some(name) = self.tap.clone() {
-            let (queues, persistent) = (self.queue_pairs.unwrap_or(1), card.owns_tap());
+            let (queues, persistent) = (self.options.queue_pairs.unwrap_or(1), card.owns_tap());
             return Ok(Source::Named { name, queues, persistent });
         }
-        let (given, wanted) = (self.tap_fd.len(), self.queue_pairs.map(usize::from));
+        let (given, wanted) = (self.tap_fd.len(), self.options.queue_pairs.map(usize::from));
         if given > MAX_PAIRS.into() || wanted.is_some_and(|pairs| pairs != given) {
             return Err(usage(format!(
                 "--tap-fd was given {given} descriptor(s); pass one for each queue pair, up to {MAX_PAIRS}"
@@ -332,4 +423,16 @@ fn activated_socket() -> Option<RawFd> {
     const FIRST: RawFd = 3;
     let number = |name| std::env::var(name).ok()?.parse::<u32>().ok();
     (number("LISTEN_PID")? == std::process::id() && number("LISTEN_FDS")? == 1).then_some(FIRST)
+}
+
+/// Clap's message and its tips, without the usage.
+pub fn one_line(error: &clap::Error) -> String {
+    let text = error.to_string();
+    let paragraphs = text.trim_start_matches("error: ").split("\n\n");
+    let relevant =
+        paragraphs.take_while(|text| !text.starts_with("Usage:") && !text.starts_with("For more"));
+    relevant
+        .map(|text| text.split_whitespace().collect::<Vec<_>>().join(" "))
+        .collect::<Vec<_>>()
+        .join("; ")
 }

@@ -1,4 +1,4 @@
-//! The backends that a command line names, and their reports.
+//! Some backends, and their reports.
 
 use std::collections::BTreeMap;
 use std::io::{self, Read};
@@ -11,7 +11,6 @@ use std::{fs, thread};
 
 use nix::sys::socket::{self, AddressFamily, SockFlag, SockType, UnixAddr};
 
-use super::args::StatsArgs;
 use crate::admin::stats_path;
 use crate::stats::Report;
 use crate::sys;
@@ -26,49 +25,57 @@ const MAX_REPORT: u64 = 8 << 20;
 /// Each backend's report, or why there is none, by the path of its socket.
 pub type Reports = BTreeMap<String, Result<Report, String>>;
 
-impl StatsArgs {
-    /// Whether it may name several, of which some may be down.
-    pub fn is_fleet(&self) -> bool {
-        self.socket_path.len() + self.stats_socket.len() > 1
-            || self.socket_path.iter().any(|path| path.is_dir())
+/// The statistics socket of each backend, by the path under which it is shown.
+#[derive(Default)]
+pub struct Fleet(BTreeMap<String, PathBuf>);
+
+impl Fleet {
+    pub fn add(&mut self, shown: &Path, stats_socket: PathBuf) {
+        self.0.insert(shown.display().to_string(), stats_socket);
     }
 
-    /// Asks all at once.
-    pub fn reports(&self) -> io::Result<Reports> {
-        let timeout = if self.is_fleet() { FLEET_TIMEOUT } else { TIMEOUT };
-        let members = self.members()?;
+    /// It is shown under its vhost-user socket, if it lies beside that.
+    pub fn add_found(&mut self, stats_socket: PathBuf) {
+        let served = stats_socket.with_extension("");
+        let shown = if stats_path(&served) == stats_socket { served } else { stats_socket.clone() };
+        self.add(&shown, stats_socket);
+    }
+
+    /// No other socket is touched, since it would take a connection for a front end's.
+    pub fn add_directory(&mut self, path: &Path) -> io::Result<()> {
+        let unreadable =
+            |error| io::Error::other(format!("cannot list {}: {error}", path.display()));
+        for entry in fs::read_dir(path).map_err(unreadable)?.flatten() {
+            let file = entry.path();
+            if file == stats_path(&file.with_extension(""))
+                && entry.file_type().is_ok_and(|kind| kind.is_socket())
+            {
+                self.add_found(file);
+            }
+        }
+        Ok(())
+    }
+
+    pub fn len(&self) -> usize {
+        self.0.len()
+    }
+
+    /// That of one of its [`Reports`].
+    pub fn stats_socket(&self, shown: &str) -> PathBuf {
+        self.0[shown].clone()
+    }
+
+    /// Asks all at once. Of `several`, none is waited for long.
+    pub fn reports(&self, several: bool) -> io::Result<Reports> {
+        let timeout = if several { FLEET_TIMEOUT } else { TIMEOUT };
         thread::scope(|scope| {
             let ask =
                 |path| thread::Builder::new().spawn_scoped(scope, move || fetch(path, timeout));
             let asked =
-                members.values().map(PathBuf::as_path).map(ask).collect::<io::Result<Vec<_>>>()?;
+                self.0.values().map(PathBuf::as_path).map(ask).collect::<io::Result<Vec<_>>>()?;
             let answers = asked.into_iter().map(|thread| thread.join().expect("it does not panic"));
-            Ok(members.keys().map(|path| path.display().to_string()).zip(answers).collect())
+            Ok(self.0.keys().cloned().zip(answers).collect())
         })
-    }
-
-    /// The statistics socket of each. In a directory no other socket is touched, since it would
-    /// take a connection for a front end's.
-    fn members(&self) -> io::Result<BTreeMap<PathBuf, PathBuf>> {
-        let mut members =
-            BTreeMap::from_iter(self.stats_socket.iter().map(|path| (path.clone(), path.clone())));
-        for path in &self.socket_path {
-            if !path.is_dir() {
-                members.insert(path.clone(), stats_path(path));
-                continue;
-            }
-            let unreadable =
-                |error| io::Error::other(format!("cannot list {}: {error}", path.display()));
-            for entry in fs::read_dir(path).map_err(unreadable)?.flatten() {
-                let (file, served) = (entry.path(), entry.path().with_extension(""));
-                if file == stats_path(&served)
-                    && entry.file_type().is_ok_and(|kind| kind.is_socket())
-                {
-                    members.insert(served, file);
-                }
-            }
-        }
-        Ok(members)
     }
 }
 

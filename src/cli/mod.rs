@@ -6,11 +6,14 @@
 //! with 2. Options, their defaults and the exit codes are stable.
 
 mod args;
+mod cards;
 mod check;
 mod detach;
 mod fleet;
+mod libvirt;
 mod offloads;
 mod rates;
+mod run;
 mod stats;
 mod values;
 
@@ -21,10 +24,10 @@ use std::process::ExitCode;
 
 use clap::{CommandFactory, Parser};
 
-use crate::card::{Card, FileError};
+use crate::card::FileError;
 use crate::logging::{LogWriter, printable};
 use crate::{admin, daemon};
-use args::{Artefact, Cli, Command, ServeArgs};
+use args::{Artefact, Cli, Command, ServeArgs, one_line};
 
 const NAME: &str = env!("CARGO_PKG_NAME");
 const USAGE_ERROR: u8 = 2;
@@ -37,8 +40,9 @@ const USAGE_ERROR: u8 = 2;
 /// The exit code is 0 on success, 1 on failure, and 2 for a bad command line.
 pub fn run(args: impl IntoIterator<Item = OsString>) -> ExitCode {
     let args: Vec<OsString> = args.into_iter().collect();
+    let mut own = args.iter().skip(1).take_while(|arg| *arg != "--");
     // By QEMU's conventions, this option overrides all others, even unknown ones.
-    let outcome = if args.iter().skip(1).any(|arg| arg == "--print-capabilities") {
+    let outcome = if own.any(|arg| arg == "--print-capabilities") {
         writeln!(io::stdout(), "{}", serde_json::json!({ "type": "net", "features": [] }))
             .map_err(Into::into)
             .map(|()| ExitCode::SUCCESS)
@@ -54,26 +58,24 @@ fn execute(cli: Cli, args: &[OsString]) -> Result<ExitCode, Box<dyn Error>> {
     let Some(command) = cli.command else { return serve(cli.serve, args) };
     start_logging(None);
     match command {
+        Command::Run(options) => return run::start(&options, args),
+        Command::Libvirt(command) => libvirt::execute(&command)?,
         Command::Stats(args) => stats::show(&args)?,
-        Command::Set(args) => admin::set_limits(&args.socket_path, args.rates.changes())?,
-        Command::Check(args) => return Ok(check::show(&args)?),
+        Command::Set(args) => {
+            let named = args.card.as_deref().map(cards::socket_of).transpose()?;
+            admin::set_limits(
+                &named.or(args.socket_path).unwrap_or_default(),
+                args.rates.changes(),
+            )?;
+        }
+        Command::Check(args) => return check::show(&args),
         Command::Generate { artefact } => generate(artefact)?,
     }
     Ok(ExitCode::SUCCESS)
 }
 
-fn serve(mut options: ServeArgs, args: &[OsString]) -> Result<ExitCode, Box<dyn Error>> {
-    let mut card = Card::default();
-    if let Some(path) = options.card.clone() {
-        card = Card::read(&path, options.card_optional)?;
-        let all = args.iter().cloned().chain(card.options.iter().map(Into::into));
-        let cli = Cli::try_parse_from(all).map_err(|error| FileError {
-            path,
-            line: Some(card.options_line),
-            cause: format!("OPTIONS: {}", one_line(&error)),
-        });
-        options = cli?.serve;
-    }
+fn serve(options: ServeArgs, args: &[OsString]) -> Result<ExitCode, Box<dyn Error>> {
+    let (options, card) = options.with_card(args)?;
     start_logging(card.log_filter.as_deref());
     // A daemon's exit code is lost, so a bad command line must show before there is one.
     let (detaches, config) = (options.detach, options.into_config(card)?);
@@ -102,18 +104,6 @@ fn report(error: Box<dyn Error>) -> ExitCode {
     // There is nowhere left to report a failure of this.
     let _ = LogWriter.write_all(format!("{NAME}: {}\n", printable(&line)).as_bytes());
     code
-}
-
-/// Clap's message and its tips, without the usage.
-fn one_line(error: &clap::Error) -> String {
-    let text = error.to_string();
-    let paragraphs = text.trim_start_matches("error: ").split("\n\n");
-    let relevant =
-        paragraphs.take_while(|text| !text.starts_with("Usage:") && !text.starts_with("For more"));
-    relevant
-        .map(|text| text.split_whitespace().collect::<Vec<_>>().join(" "))
-        .collect::<Vec<_>>()
-        .join("; ")
 }
 
 fn start_logging(filter: Option<&str>) {
@@ -151,12 +141,17 @@ fn man_page() -> io::Result<()> {
     page.render_synopsis_section(&mut out)?;
     page.render_description_section(&mut out)?;
     page.render_options_section(&mut out)?;
-    for command in Cli::command().get_subcommands() {
+    let mut cli = Cli::command().disable_help_subcommand(true);
+    cli.build();
+    for command in cli
+        .get_subcommands()
+        .flat_map(|outer| std::iter::once(outer).chain(outer.get_subcommands()))
+    {
         let mut options = Vec::new();
         clap_mangen::Man::new(command.clone()).render_options_section(&mut options)?;
         let heading = format!(
-            ".SH \"{NAME} {}\"\n{}",
-            command.get_name(),
+            ".SH \"{}\"\n{}",
+            command.get_bin_name().unwrap_or(NAME),
             command.get_about().unwrap_or_default()
         );
         out.write_all(

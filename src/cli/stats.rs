@@ -8,13 +8,17 @@ use std::time::Duration;
 use serde::Serialize;
 
 use super::args::StatsArgs;
-use super::fleet::Reports;
+use super::cards;
+use super::fleet::{Fleet, Reports};
+use crate::admin::stats_path;
 use crate::logging::printable;
 use crate::stats::Report;
+use crate::stats::overview::{Card, Overview};
 use crate::stats::prometheus::Metrics;
 use crate::stats::table::Table;
 
 const WATCH_INTERVAL: Duration = Duration::from_secs(1);
+const RATE_INTERVAL: Duration = Duration::from_millis(250);
 const CLEAR_SCREEN: &str = "\x1b[H\x1b[2J";
 
 /// One line of JSON.
@@ -26,31 +30,80 @@ struct Line<'a> {
     report: Option<&'a Report>,
 }
 
-pub fn show(args: &StatsArgs) -> Result<(), Box<dyn Error>> {
-    let (mut out, mut earlier, fleet) = (io::stdout(), None, args.is_fleet());
-    loop {
-        let reports = args.reports()?;
-        for error in reports.values().filter_map(|report| report.as_ref().err()) {
-            if !fleet {
-                return Err(error.as_str().into());
+impl StatsArgs {
+    fn names_none(&self) -> bool {
+        self.cards.is_empty() && self.socket_path.is_empty() && self.stats_socket.is_empty()
+    }
+
+    /// The backends, and whether the arguments may name several, of which some may be down.
+    fn fleet(&self) -> Result<(Fleet, bool), Box<dyn Error>> {
+        if self.names_none() {
+            return Ok((cards::all(), true));
+        }
+        let mut fleet = Fleet::default();
+        for name in &self.cards {
+            cards::named(name)?.into_iter().for_each(|card| fleet.add_found(card.stats_socket));
+        }
+        self.stats_socket.iter().for_each(|path| fleet.add(path, path.clone()));
+        for path in &self.socket_path {
+            if path.is_dir() {
+                fleet.add_directory(path)?;
+            } else {
+                fleet.add(path, stats_path(path));
             }
-            log::warn!("{error}");
         }
-        if args.prometheus {
-            write!(out, "{}", metrics(&reports, fleet)?)?;
-        } else if args.json {
-            write!(out, "{}", json(&reports, fleet || args.watch)?)?;
-        } else if let Some(earlier) = &earlier {
-            let separator = if out.is_terminal() { CLEAR_SCREEN } else { "\n" };
-            write!(out, "{separator}{}", tables(&reports, earlier, fleet)?)?;
-        } else if !args.watch {
-            write!(out, "{}", tables(&reports, &Reports::new(), fleet)?)?;
+        let several = fleet.len().max(self.socket_path.len() + self.stats_socket.len()) > 1
+            || self.socket_path.iter().any(|path| path.is_dir());
+        Ok((fleet, several))
+    }
+
+    /// Whether to ask once more before printing, since what is shown needs a rate.
+    fn needs_rates(&self, reports: &Reports) -> bool {
+        let mut answers = reports.values().flatten();
+        if self.json || self.prometheus {
+            false
+        } else if self.watch {
+            true
+        } else if self.names_none() {
+            answers.next().is_some()
+        } else {
+            answers.any(Report::has_qdisc_backlog)
         }
-        if !args.watch {
-            return Ok(());
+    }
+}
+
+pub fn show(args: &StatsArgs) -> Result<(), Box<dyn Error>> {
+    let (mut out, mut earlier) = (io::stdout(), None);
+    loop {
+        let (fleet, several) = args.fleet()?;
+        let reports = fleet.reports(several)?;
+        if !several && let Some(Err(error)) = reports.values().next() {
+            return Err(error.as_str().into());
+        }
+        if earlier.is_some() || !args.needs_rates(&reports) {
+            for error in reports.values().filter_map(|report| report.as_ref().err()) {
+                log::warn!("{error}");
+            }
+            let samples = Samples { now: &reports, earlier: &earlier.unwrap_or_default() };
+            let text = if args.prometheus {
+                metrics(&reports, several)?.to_string()
+            } else if args.json {
+                json(&reports, several || args.watch)?
+            } else if args.names_none() {
+                samples.overview(args.watch)
+            } else {
+                samples.tables(several, args.watch)?
+            };
+            if args.watch && !args.json {
+                write!(out, "{}", if out.is_terminal() { CLEAR_SCREEN } else { "\n" })?;
+            }
+            write!(out, "{text}")?;
+            if !args.watch {
+                return Ok(());
+            }
         }
         earlier = Some(reports);
-        std::thread::sleep(WATCH_INTERVAL);
+        std::thread::sleep(if args.watch { WATCH_INTERVAL } else { RATE_INTERVAL });
     }
 }
 
@@ -75,26 +128,47 @@ fn json(reports: &Reports, in_lines: bool) -> serde_json::Result<String> {
     texts.collect()
 }
 
-fn tables(reports: &Reports, earlier: &Reports, fleet: bool) -> Result<String, fmt::Error> {
-    let mut text = String::new();
-    for (socket, report) in reports {
-        if fleet {
-            let gap = if text.is_empty() { "" } else { "\n" };
-            writeln!(
-                text,
-                "{gap}socket     {}{}",
-                printable(socket),
-                if report.is_ok() { "" } else { ": down" }
-            )?;
-        }
-        let Ok(report) = report else { continue };
-        // After a restart of the backend there is nothing to compare with.
-        let earlier = earlier.get(socket).and_then(|earlier| earlier.as_ref().ok());
-        let earlier = earlier.filter(|earlier| earlier.uptime_seconds < report.uptime_seconds);
-        Table { report, earlier }
-            .to_string()
-            .lines()
-            .try_for_each(|line| writeln!(text, "{}", printable(line)))?;
+/// The reports of now, and those from which rates follow.
+struct Samples<'r> {
+    now: &'r Reports,
+    earlier: &'r Reports,
+}
+
+impl Samples<'_> {
+    /// After a restart of the backend there is nothing to compare with.
+    fn before(&self, socket: &str, report: &Report) -> Option<&Report> {
+        let earlier = self.earlier.get(socket)?.as_ref().ok()?;
+        (earlier.uptime_seconds < report.uptime_seconds).then_some(earlier)
     }
-    Ok(text)
+
+    fn tables(&self, several: bool, with_rates: bool) -> Result<String, fmt::Error> {
+        let mut text = String::new();
+        for (socket, report) in self.now {
+            if several {
+                let gap = if text.is_empty() { "" } else { "\n" };
+                let state = if report.is_ok() { "" } else { ": down" };
+                writeln!(text, "{gap}socket     {}{state}", printable(socket))?;
+            }
+            let Ok(report) = report else { continue };
+            let before = self.before(socket, report);
+            let qdisc_wait = before.and_then(|before| report.qdisc_wait(before));
+            let table =
+                Table { report, earlier: if with_rates { before } else { None }, qdisc_wait };
+            table.to_string().lines().try_for_each(|line| writeln!(text, "{}", printable(line)))?;
+        }
+        Ok(text)
+    }
+
+    fn overview(&self, recent: bool) -> String {
+        let cards = self.now.iter().map(|(socket, report)| {
+            let report = report.as_ref().ok();
+            Card {
+                name: printable(report.map_or(socket, |report| &report.tap.name)).to_string(),
+                vm: report.and_then(cards::vm_of).map(|vm| printable(&vm).to_string()),
+                report,
+                earlier: report.and_then(|report| self.before(socket, report)),
+            }
+        });
+        Overview { cards: cards.collect(), recent }.to_string()
+    }
 }

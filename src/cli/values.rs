@@ -3,6 +3,7 @@
 use std::num::NonZeroU8;
 use std::time::Duration;
 
+use ipnet::IpNet;
 use macaddr::MacAddr6;
 use nix::sched::CpuSet;
 use nix::unistd::{Gid, Group};
@@ -119,6 +120,12 @@ pub fn mac(text: &str) -> Result<MacAddr6, String> {
         Ok(_) => Err("a card's address is not zero, and its first byte is even".into()),
         Err(_) => Err("expected six bytes in hexadecimal, such as 52:54:00:12:34:56".into()),
     }
+}
+
+pub fn host_address(text: &str) -> Result<IpNet, String> {
+    text.trim().parse().map_err(|_| {
+        "expected an address with the length of its prefix, such as 192.0.2.1/24".into()
+    })
 }
 
 pub fn group(text: &str) -> Result<Gid, String> {

@@ -46,6 +46,9 @@ impl PlannedCard {
         for socket in socket.into_iter().chain(config.stats_socket.as_deref()) {
             if let Some(opened) = Record::open(&record_path(socket), card.owns_tap())? {
                 (record, contents) = (Some(opened.0), opened.1);
+                if config.transient {
+                    std::fs::remove_file(record_path(socket))?;
+                }
                 break;
             }
         }

@@ -34,6 +34,8 @@ pub struct Config {
     /// Without `--card`, that of an empty file.
     pub card: Card,
     pub has_card: bool,
+    /// Whatever the card says, its TAP and its record go with the backend.
+    pub transient: bool,
     pub queueing: Queueing,
     pub backpressure: Option<bool>,
     pub fair_queue: Option<bool>,

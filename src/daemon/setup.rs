@@ -54,7 +54,9 @@ pub fn start(
     let card_state = planned.apply()?;
     if config.card.owns_tap() {
         repair_qdisc(config, &mut tap);
-        tap.make_persistent()?;
+        if !config.transient {
+            tap.make_persistent()?;
+        }
     }
 
     let parts = Parts { sockets, tap, card, card_state, settings, rates: config.rates.clone() };

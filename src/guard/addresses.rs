@@ -60,6 +60,8 @@ pub struct Addresses {
     ipv6: Ranges<u128>,
     /// Also those that a DHCP server has leased to it.
     pub(super) dhcp: bool,
+    /// No other protocol passes than IPv4, ARP and RARP, in either direction.
+    pub ipv4_only: bool,
 }
 
 impl Addresses {
@@ -74,7 +76,12 @@ impl Addresses {
                 IpNet::V6(it) => ipv6.push((it.network().to_bits(), it.broadcast().to_bits())),
             }
         }
-        Self { ipv4: Ranges::from_iter(ipv4), ipv6: Ranges::from_iter(ipv6), dhcp }
+        Self {
+            ipv4: Ranges::from_iter(ipv4),
+            ipv6: Ranges::from_iter(ipv6),
+            dhcp,
+            ipv4_only: false,
+        }
     }
 }
 

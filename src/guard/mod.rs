@@ -50,6 +50,22 @@ impl Guard {
         self.addresses.as_ref().is_some_and(|addresses| addresses.dhcp)
     }
 
+    fn is_ipv4_only(&self) -> bool {
+        self.addresses.as_ref().is_some_and(|addresses| addresses.ipv4_only)
+    }
+
+    /// Whether the frames for the tenant must be looked at too.
+    pub fn reads_inbound(&self) -> bool {
+        self.uses_dhcp() || self.is_ipv4_only()
+    }
+
+    /// Whether a frame may reach the tenant.
+    pub fn admits(&self, frame: &[u8]) -> bool {
+        let Some(&[.., high, low]) = frame.first_chunk::<ETHERNET_LEN>() else { return false };
+        let protocol = EtherType(u16::from_be_bytes([high, low]));
+        !self.is_ipv4_only() || matches!(protocol, EtherType::IPV4 | EtherType::ARP | RARP)
+    }
+
     /// `leased` is sorted.
     pub fn allows(&self, address: Address, leased: &[Ipv4Addr]) -> bool {
         match (address, self.own(leased)) {
@@ -84,7 +100,7 @@ impl Guard {
         // No frame with a VLAN tag passes, whatever is inside.
         match EtherType(u16::from_be_bytes([high, low])) {
             EtherType::IPV4 => ipv4::judge(frame.header, packet, own),
-            EtherType::IPV6 => ipv6::judge(frame.header, packet, own),
+            EtherType::IPV6 if !own.addresses.ipv4_only => ipv6::judge(frame.header, packet, own),
             EtherType::ARP => {
                 offloads::none(frame.header).and_then(|()| ipv4::judge_arp(packet, own))
             }

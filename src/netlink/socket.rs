@@ -2,11 +2,13 @@
 
 use std::io;
 
+use ipnet::IpNet;
 use netlink_packet_core::{
     DecodeError, DefaultNla, NLM_F_ACK, NLM_F_CREATE, NLM_F_DUMP, NLM_F_REPLACE, NLM_F_REQUEST,
     NetlinkDeserializable, NetlinkHeader, NetlinkMessage, NetlinkPayload, NlasIterator,
     ParseableParametrized,
 };
+use netlink_packet_route::address::{AddressAttribute, AddressMessage};
 use netlink_packet_route::link::{LinkAttribute, LinkFlags, LinkHeader, LinkMessage};
 use netlink_packet_route::route::{RouteAddress, RouteAttribute, RouteMessage};
 use netlink_packet_route::tc::{TcAttribute, TcHandle, TcMessage};
@@ -101,6 +103,22 @@ impl Netlink {
 
     pub fn set_mtu(&self, index: u32, mtu: u32) -> io::Result<()> {
         self.set_attribute(index, LinkAttribute::Mtu(mtu))
+    }
+
+    pub fn delete_link(&self, index: u32) -> io::Result<()> {
+        self.request(Message::DelLink(link_message(index)), NLM_F_ACK).map(drop)
+    }
+
+    /// `ip address replace`.
+    pub fn add_ip_address(&self, index: u32, address: IpNet) -> io::Result<()> {
+        let mut message = AddressMessage::default();
+        message.header.index = index;
+        message.header.prefix_len = address.prefix_len();
+        message.header.family =
+            if address.addr().is_ipv4() { AddressFamily::Inet } else { AddressFamily::Inet6 };
+        message.attributes.push(AddressAttribute::Local(address.addr()));
+        let flags = NLM_F_ACK | NLM_F_CREATE | NLM_F_REPLACE;
+        self.request(Message::NewAddress(message), flags).map(drop)
     }
 
     fn set_flag(&self, index: u32, flag: LinkFlags) -> io::Result<()> {

@@ -13,6 +13,8 @@ use super::types::{Kick, NewRing, RingView};
 pub struct Progress {
     /// The frames that it has taken.
     pub consumed: usize,
+    /// Those that it has not.
+    pub in_flight: usize,
     /// It has posted buffers.
     pub refilled: bool,
 }
@@ -76,7 +78,7 @@ impl InFlight {
         let overrun = self.ends.len().saturating_sub(self.ring_size.into());
         let consumed = self.ends.partition_point(|end| *end <= done).max(overrun);
         self.ends.drain(..consumed);
-        Progress { consumed, refilled: posted > 0 }
+        Progress { consumed, in_flight: self.ends.len(), refilled: posted > 0 }
     }
 
     /// The kick that comes once the guest has taken so many `frames`. Each has at least one buffer.

@@ -329,6 +329,11 @@ impl Policy {
         self.timers.next_wake_up()
     }
 
+    /// Whether delivery waits for the guest to take frames.
+    pub fn awaits_guest(&self) -> bool {
+        matches!(self.stop, Some(StopReason::InFlightLimit | StopReason::NoBuffers))
+    }
+
     pub fn rules(&self) -> Rules {
         self.rules
     }

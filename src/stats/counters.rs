@@ -3,48 +3,15 @@
 //! The field names are those of `stats --json`, and so must stay.
 
 use std::collections::BTreeMap;
-use std::sync::atomic::{AtomicU64, Ordering};
-use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-/// A count with one writer, which therefore needs no atomic read-modify-write.
-#[derive(Debug, Default, Serialize, Deserialize)]
-#[serde(transparent)]
-pub struct Counter(AtomicU64);
-
-impl Counter {
-    pub fn add(&self, count: usize) {
-        self.0.store(self.get().wrapping_add(count as u64), Ordering::Relaxed);
-    }
-
-    /// In nanoseconds.
-    pub fn add_time(&self, time: Duration) {
-        self.add(time.as_nanos().try_into().unwrap_or(0));
-    }
-
-    pub fn set(&self, value: usize) {
-        self.0.store(value as u64, Ordering::Relaxed);
-    }
-
-    fn assign(&self, other: &Self) {
-        self.0.store(other.get(), Ordering::Relaxed);
-    }
-
-    pub fn get(&self) -> u64 {
-        self.0.load(Ordering::Relaxed)
-    }
-}
+use super::counter::Counter;
+use super::delay::DelayHistogram;
 
 fn assign_each<K: Ord>(ours: &BTreeMap<K, Counter>, theirs: &BTreeMap<K, Counter>) {
     for (key, ours) in ours {
         ours.assign(&theirs.get(key).cloned().unwrap_or_default());
-    }
-}
-
-impl Clone for Counter {
-    fn clone(&self) -> Self {
-        Self(self.get().into())
     }
 }
 
@@ -220,6 +187,8 @@ pub struct RxStats {
     pub ecn_marks: Counter,
     /// Frames read straight into the guest's buffers.
     pub direct_frames: Counter,
+    #[serde(flatten)]
+    pub delay: DelayHistogram,
 }
 
 impl RxStats {
@@ -235,6 +204,7 @@ impl RxStats {
             slow_spells,
             ecn_marks,
             direct_frames,
+            delay: _,
         } = self;
         [stops, wakes, stopped_ns, limit, stalls, slow_spells, ecn_marks, direct_frames]
     }
@@ -282,6 +252,7 @@ impl Default for PairStats {
         use DropReason::*;
         let rx =
             [TooBig, Offload, Stalled, QueueDisabled, Disconnected, AqmOverflow, AqmDelay, Refused];
+        let rx = [&rx[..], &[OtherProtocol]].concat();
         let tx = [TooBig, Offload, QueueDisabled, BadChain, Runt, LinkDown, Refused];
         let forged = [ForgedMac, ForgedIpv4, ForgedIpv6, ForgedArp, ForgedNeighbour];
         let tx = [&tx[..], &forged, &[Router, DhcpServer, OtherProtocol]].concat();
@@ -298,7 +269,8 @@ impl Default for PairStats {
 impl PairStats {
     fn counters(&self) -> impl Iterator<Item = &Counter> {
         let Self { rx, tx, busy_poll: PollStats { hits, misses }, blocked_ns } = self;
-        rx.counters().into_iter().chain(tx.counters()).chain([hits, misses, blocked_ns])
+        let own = [hits, misses, blocked_ns];
+        rx.counters().into_iter().chain(rx.delay.counters()).chain(tx.counters()).chain(own)
     }
 
     /// Goes on from the counts of `other`.

@@ -6,15 +6,18 @@
 //!
 //! Invariant: each counter has one writer, so counting takes no lock. The names are stable.
 
+mod counter;
 mod counters;
+mod delay;
 mod mistake;
+pub mod overview;
 pub mod prometheus;
 mod report;
 pub mod table;
 
-pub use counters::{
-    Counter, DropReason, PairStats, PollStats, QueueStats, RxStats, StopReason, TxStats,
-};
+pub use counter::Counter;
+pub use counters::{DropReason, PairStats, PollStats, QueueStats, RxStats, StopReason, TxStats};
+pub use delay::DelayHistogram;
 pub use mistake::Mistake;
 pub use report::{
     ControlStats, DeviceStats, FilterStats, FrontEnd, LeaseStats, LimitStats, LinkStats, Modes,

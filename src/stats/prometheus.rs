@@ -2,7 +2,9 @@
 
 use std::fmt::{self, Display, Formatter, Write};
 
-use super::counters::{Counter, QueueStats, RxStats};
+use super::counter::Counter;
+use super::counters::{QueueStats, RxStats};
+use super::delay::DelayHistogram;
 use super::report::{DeviceStats, FilterStats, FrontEnd, LimitStats, Report};
 
 /// A metric's name, its help text, and where its value is.
@@ -52,7 +54,7 @@ impl Display for Metrics {
     fn fmt(&self, out: &mut Formatter<'_>) -> fmt::Result {
         for Family { name, help, samples } in &self.families {
             let kind = match *name {
-                "batch_frames" => "histogram",
+                "batch_frames" | "delay_seconds" => "histogram",
                 _ if name.ends_with("_total") => "counter",
                 _ => "gauge",
             };
@@ -79,6 +81,7 @@ impl Metrics {
         report.tap.device.iter().try_for_each(|device| self.device(device))?;
         self.queues(report)?;
         self.intake(report)?;
+        self.delays(report)?;
         self.send_buffers(report)?;
         self.memory(report)?;
         self.tenant(report)?;
@@ -251,6 +254,22 @@ impl Metrics {
             self.sample("_bucket", &[pair, direction, ("le", &"+Inf")], batches)?;
             self.sample("_sum", &[pair, direction], queue.batched())?;
             self.sample("_count", &[pair, direction], batches)?;
+        }
+        Ok(())
+    }
+
+    fn delays(&mut self, report: &Report) -> fmt::Result {
+        self.metric("delay_seconds", "Time from a frame's read until the guest took it.");
+        for (pair, stats) in report.pairs.iter().enumerate() {
+            let (histogram, mut frames) = (&stats.rx.delay, 0);
+            for (bucket, count) in histogram.delay_buckets.iter().enumerate() {
+                frames += count.get();
+                let bound = DelayHistogram::bound(bucket)
+                    .map_or("+Inf".into(), |bound| format!("{:.6}", bound.as_secs_f64()));
+                self.sample("_bucket", &[("pair", &pair), ("le", &bound)], frames)?;
+            }
+            self.sample("_sum", &[("pair", &pair)], histogram.delay_ns.get() as f64 / 1e9)?;
+            self.sample("_count", &[("pair", &pair)], frames)?;
         }
         Ok(())
     }

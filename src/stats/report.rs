@@ -1,9 +1,12 @@
 //! Everything that the running backend knows about itself. The field names are those of
 //! `stats --json`, and so must stay.
 
+use std::time::Duration;
+
 use serde::{Deserialize, Serialize};
 
 use super::counters::PairStats;
+use super::delay::Delays;
 use super::mistake::Mistake;
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -20,6 +23,30 @@ pub struct Report {
     pub control: ControlStats,
     pub tap: TapStats,
     pub pairs: Vec<PairStats>,
+}
+
+impl Report {
+    /// Those since an `earlier` report, or else since the counters began.
+    pub fn delays(&self, earlier: Option<&Self>) -> Delays {
+        let all = |report: &Self| Delays::of(report.pairs.iter().map(|pair| &pair.rx.delay));
+        all(self).since(earlier.map(all).unwrap_or_default())
+    }
+
+    pub fn has_qdisc_backlog(&self) -> bool {
+        self.tap.device.as_ref().is_some_and(|device| device.qdisc.backlog_frames > 0)
+    }
+
+    /// The time that the qdisc's backlog takes at the rate since an `earlier` report, by Little's
+    /// law. It is unknown if no frame has been read since.
+    pub fn qdisc_wait(&self, earlier: &Self) -> Option<Duration> {
+        let (now, then) = (self.tap.device.as_ref()?, earlier.tap.device.as_ref()?);
+        if now.qdisc.backlog_frames == 0 {
+            return Some(Duration::ZERO);
+        }
+        let rate = now.tx_packets.checked_sub(then.tx_packets)? as f64
+            / (self.uptime_seconds - earlier.uptime_seconds);
+        Duration::try_from_secs_f64(now.qdisc.backlog_frames as f64 / rate).ok()
+    }
 }
 
 /// The modes in effect, with every `auto` resolved.
@@ -41,6 +68,8 @@ pub struct Modes {
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct FrontEnd {
+    /// Its process, unless that is in another PID namespace.
+    pub pid: Option<i32>,
     /// The negotiated virtio features, by their names in the specification.
     pub features: Vec<String>,
     /// The pairs whose rings are started and enabled.

@@ -1,8 +1,10 @@
 //! A report for people: the path of a frame, from the qdisc to the guest.
 
 use std::fmt::{self, Display, Formatter};
+use std::time::Duration;
 
-use super::counters::{Counter, PairStats, QueueStats, StopReason};
+use super::counter::Counter;
+use super::counters::{PairStats, QueueStats, StopReason};
 use super::report::{
     ControlStats, DeviceStats, FilterStats, FrontEnd, LeaseStats, QdiscStats, RefusedAddress,
     Report,
@@ -28,6 +30,31 @@ const HEADINGS: [&str; 13] = [
 pub struct Table<'a> {
     pub report: &'a Report,
     pub earlier: Option<&'a Report>,
+    pub qdisc_wait: Option<Duration>,
+}
+
+/// A delay, in the unit that suits it.
+pub(super) fn shown(delay: Option<Duration>) -> String {
+    match delay.map(|delay| delay.as_secs_f64()) {
+        None => "-".into(),
+        Some(seconds @ ..1e-3) => format!("{:.0}us", seconds * 1e6),
+        Some(seconds @ ..1.0) => format!("{:.1}ms", seconds * 1e3),
+        Some(seconds) => format!("{seconds:.1}s"),
+    }
+}
+
+/// Writes rows as columns, of which the first so many are flush `left`.
+pub(super) fn columns(out: &mut Formatter<'_>, rows: &[Vec<String>], left: usize) -> fmt::Result {
+    let cells = |column| rows.iter().filter_map(move |row: &Vec<String>| row.get(column));
+    let widths = (0..).map_while(|column| cells(column).map(|cell| cell.chars().count()).max());
+    let widths = Vec::from_iter(widths);
+    for row in rows {
+        let padded = row.iter().zip(&widths).enumerate().map(|(column, (cell, width))| {
+            if column < left { format!("{cell:width$}") } else { format!("{cell:>width$}") }
+        });
+        writeln!(out, "{}", Vec::from_iter(padded).join("  ").trim_end())?;
+    }
+    Ok(())
 }
 
 impl Table<'_> {
@@ -136,6 +163,7 @@ impl Table<'_> {
                 writeln!(out, "tap        {}: unknown; in another network namespace?", tap.name)?
             }
         }
+        self.delay(out)?;
         if !tap.stalled_pairs.is_empty() {
             writeln!(out, "stalled    pairs {:?}: the guest takes no frames", tap.stalled_pairs)?;
         }
@@ -146,6 +174,16 @@ impl Table<'_> {
             writeln!(out, "floods     {} under early drop in the TAP", tap.thinned_flows)?;
         }
         Ok(())
+    }
+
+    fn delay(&self, out: &mut Formatter<'_>) -> fmt::Result {
+        let delays = self.report.delays(self.earlier);
+        let [median, tail] = [0.5, 0.99].map(|share| shown(delays.quantile(share)));
+        write!(out, "delay      median {median}, 99% {tail} from the TAP to the guest")?;
+        if self.qdisc_wait.is_some_and(|wait| !wait.is_zero()) {
+            write!(out, ", after about {} in the qdisc", shown(self.qdisc_wait))?;
+        }
+        writeln!(out)
     }
 
     fn memory(&self, out: &mut Formatter<'_>, front_end: &FrontEnd) -> fmt::Result {
@@ -272,12 +310,7 @@ impl Display for Table<'_> {
         let queues = || (0..self.report.pairs.len()).flat_map(|pair| [(pair, 0), (pair, 1)]);
         let mut rows = vec![HEADINGS.map(String::from).to_vec()];
         rows.extend(queues().map(|(pair, side)| self.row(pair, side)));
-        let width = |column| rows.iter().filter_map(|row| row.get(column)).map(String::len).max();
-        let widths: Vec<usize> = (0..HEADINGS.len()).filter_map(width).collect();
-        for row in &rows {
-            let cells = row.iter().zip(&widths).map(|(cell, width)| format!("{cell:>width$}"));
-            writeln!(out, "{}", cells.collect::<Vec<_>>().join("  "))?;
-        }
+        columns(out, &rows, 0)?;
         (0..self.report.pairs.len()).try_for_each(|pair| self.stop_reasons(out, pair))?;
         (0..self.report.pairs.len()).try_for_each(|pair| self.busy_polls(out, pair))?;
         queues().try_for_each(|(pair, side)| self.drops(out, pair, side))

@@ -10,6 +10,9 @@ use std::ptr::NonNull;
 
 use nix::fcntl::{FcntlArg, OFlag, fcntl};
 use nix::sys::mman::{MmapAdvise, madvise};
+use nix::sys::prctl::set_pdeathsig;
+use nix::sys::signal::{SigSet, Signal};
+use nix::unistd::{Gid, Uid, getpid, getppid, setgid, setgroups, setuid};
 use vhost::vhost_user::{BackendReqHandler, VhostUserBackendReqHandler};
 use vm_memory::MmapRegion;
 
@@ -51,4 +54,30 @@ pub fn spawn_daemon(mut command: Command) -> io::Result<Option<ChildStdout>> {
     let mut go_between = command.spawn()?;
     go_between.wait()?;
     Ok(go_between.stdout)
+}
+
+/// Whom a program runs as.
+#[derive(Clone, Debug)]
+pub struct User {
+    pub uid: Uid,
+    pub gid: Gid,
+    pub groups: Vec<Gid>,
+}
+
+/// The kernel will send `command` the `signal` when the calling thread ends, however that does. A
+/// change of the `user` would undo that, so it is made here. It starts with no signal blocked.
+pub fn end_with_parent(command: &mut Command, signal: Signal, user: Option<User>) {
+    let parent = getpid();
+    let prepare = move || {
+        if let Some(user) = &user {
+            setgroups(&user.groups)?;
+            setgid(user.gid)?;
+            setuid(user.uid)?;
+        }
+        SigSet::empty().thread_set_mask()?;
+        set_pdeathsig(signal)?;
+        if getppid() == parent { Ok(()) } else { Err(nix::errno::Errno::ESRCH.into()) }
+    };
+    // SAFETY: the closure makes only system calls, and neither allocates nor takes a lock.
+    unsafe { command.pre_exec(prepare) };
 }

@@ -10,7 +10,8 @@ mod socket;
 mod userfault;
 
 pub use calls::{
-    leave_out_of_core_dumps, replace_socket, request_number, set_nonblocking, spawn_daemon,
+    User, end_with_parent, leave_out_of_core_dumps, replace_socket, request_number,
+    set_nonblocking, spawn_daemon,
 };
 pub use inherited::Inherited;
 pub use long_path::{bind_any_path, with_short_path};

@@ -24,7 +24,6 @@ pub struct Holders {
 impl Holders {
     pub fn of(device: &str) -> Self {
         let mut holders = Self::default();
-        let namespace = |directory: &str| fs::read_link(format!("{directory}/ns/net")).ok();
         let ours = namespace("/proc/self");
         for process in all_processes().into_iter().flatten().flatten() {
             let (pid, directory) = (process.pid, format!("/proc/{}", process.pid));
@@ -45,6 +44,18 @@ impl Holders {
             }
         }
         holders
+    }
+
+    /// The statistics socket of each backend in this network namespace.
+    pub fn all_stats_sockets() -> Vec<PathBuf> {
+        let ours = namespace("/proc/self");
+        let processes = all_processes().into_iter().flatten().flatten();
+        let neighbours =
+            processes.filter(|process| namespace(&format!("/proc/{}", process.pid)) == ours);
+        let backends = neighbours.filter(is_backend);
+        backends
+            .filter_map(|backend| Self { backend: Some(backend), ..Self::default() }.stats_socket())
+            .collect()
     }
 
     pub fn backend_pid(&self) -> Option<i32> {
@@ -93,6 +104,10 @@ impl Holders {
         let paths = named.chain(served.map(|path| stats_path(&path))).chain(alone);
         paths.map(|path| directory.join(path)).find(|path| path.try_exists().unwrap_or(true))
     }
+}
+
+fn namespace(process: &str) -> Option<PathBuf> {
+    fs::read_link(format!("{process}/ns/net")).ok()
 }
 
 fn is_backend(process: &Process) -> bool {

@@ -151,7 +151,7 @@ impl Connection {
     }
 
     pub fn summary(&self) -> FrontEnd {
-        self.session().summary()
+        FrontEnd { pid: self.pid().filter(|pid| *pid > 0), ..self.session().summary() }
     }
 
     /// Follows [`Progress::Closed`].

@@ -213,6 +213,7 @@ impl Session {
         let active =
             |pair: &usize| self.queue_use(*pair) == QueueUse::Attach && self.runs(2 * pair + 1);
         FrontEnd {
+            pid: None,
             features: self.accepted().iter_names().map(|(name, _)| name.into()).collect(),
             active_pairs: (0..self.pairs()).filter(active).collect(),
             iotlb_mappings: self.device_memory().iotlb.map(|iotlb| iotlb.len()),

@@ -9,6 +9,7 @@ mod support;
 mod aqm;
 mod cli;
 mod daemon;
+mod libvirt;
 mod manual;
 mod offload;
 mod rate_limit;

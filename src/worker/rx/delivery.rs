@@ -3,6 +3,7 @@
 
 use std::time::Instant;
 
+use super::delay::ReadTimes;
 use super::guest::{Guest, OfferResult};
 use super::waiting::Waiting;
 use crate::packet::Offloads;
@@ -24,6 +25,7 @@ pub struct Offered {
 pub fn deliver(
     waiting: &mut Waiting<'_>,
     guest: Option<&mut Guest<'_>>,
+    in_ring: &mut ReadTimes,
     budget: Budget,
     now: Instant,
 ) -> Offered {
@@ -33,7 +35,8 @@ pub fn deliver(
     if budget.surplus == Surplus::Queue && !waiting.fair_queue_is_idle() {
         queued += waiting.enqueue(offloads, now);
     }
-    let mut offered = guest.map(|guest| offer(waiting, guest, budget, now)).unwrap_or_default();
+    let mut offered =
+        guest.map(|guest| offer(waiting, guest, in_ring, budget, now)).unwrap_or_default();
     match budget.surplus {
         Surplus::Hold => {}
         Surplus::Queue => queued += waiting.enqueue(offloads, now),
@@ -46,12 +49,14 @@ pub fn deliver(
 fn offer(
     waiting: &mut Waiting<'_>,
     guest: &mut Guest<'_>,
+    in_ring: &mut ReadTimes,
     budget: Budget,
     now: Instant,
 ) -> Offered {
     let (mut handled, mut shortage) = (Traffic::default(), None);
     if let Some(slots) = waiting.all_in_slots() {
         handled = guest.offer_singles(slots, budget);
+        slots.pop_into(handled.frames, in_ring);
     }
     guest.prefetch((budget.frames - handled.frames).min(waiting.len()));
     let (offloads, managed) = (guest.offloads(), budget.surplus == Surplus::Queue);
@@ -60,8 +65,10 @@ fn offer(
         if front.segments_behind > 0 {
             guest.prefetch((1 + front.segments_behind).min(budget.frames - handled.frames));
         }
-        let len = front.frame.len();
+        let (len, before) = (front.frame.len(), guest.unpublished().frames);
         if guest.offer(front.frame) == OfferResult::Done {
+            let delivered = guest.unpublished().frames - before;
+            in_ring.push(waiting.front_read_at().unwrap_or(now), delivered);
             waiting.pop_front();
         } else if let Surplus::Discard(reason) = budget.surplus {
             waiting.drop_front(reason);

@@ -129,7 +129,7 @@ impl<'a> Guest<'a> {
     }
 
     /// Delivers the first of `frames` for as long as each is an ordinary one, and fits a chain of
-    /// one descriptor. It is `offer` with less work for each frame.
+    /// one descriptor. It is `offer` with less work for each frame. They stay in `frames`.
     pub(super) fn offer_singles(&mut self, frames: &mut Slots, budget: Budget) -> Traffic {
         let (Format { header_len, offloads, .. }, mut total) = (self.format, Traffic::default());
         if header_len != HEADER_LEN {
@@ -150,7 +150,6 @@ impl<'a> Guest<'a> {
             total += Traffic::frame(len, 1);
             Some((single.head, HEADER_LEN + len))
         }));
-        frames.pop(total.frames);
         self.buffers.resize(self.buffers.len() + total.frames, 1);
         self.unpublished += total;
         self.stats.queue.delivered(total.frames, total.bytes);

@@ -2,6 +2,7 @@
 
 use std::io;
 use std::sync::Arc;
+use std::time::Instant;
 
 use nix::errno::Errno;
 use probe::probe;
@@ -51,7 +52,7 @@ pub struct Reader<'s> {
     stats: &'s RxStats,
     /// That of the last frame, which the next is probably like.
     last_header: Header,
-    /// One that learns its addresses from DHCP.
+    /// One whose guard looks at the frames for it too.
     tenant: Option<Arc<Tenant>>,
     /// In a direct read, the header and whatever does not fit the guest's buffers.
     scratch: Vec<u8>,
@@ -69,12 +70,13 @@ impl<'s> Reader<'s> {
     }
 
     pub fn set_tenant(&mut self, tenant: Option<Arc<Tenant>>) {
-        self.tenant = tenant.filter(|tenant| tenant.guard.uses_dhcp());
+        self.tenant = tenant.filter(|tenant| tenant.guard.reads_inbound());
     }
 
     /// Reads what `budget` allows.
     pub fn read(
         &mut self,
+        now: Instant,
         tap: &mut QueueIo,
         budget: Budget,
         slots: &mut Slots,
@@ -88,10 +90,10 @@ impl<'s> Reader<'s> {
             && budget.direct > 0
             && self.may_read_into(guest)
         {
-            read = self.read_direct(tap, budget, slots, guest)?;
+            read = self.read_direct(now, tap, budget, slots, guest)?;
         }
         if read.traffic.frames == 0 && !read.tap_empty {
-            read = self.read_into_slots(tap, budget.reads, slots)?;
+            read = self.read_into_slots(now, tap, budget.reads, slots)?;
             if budget.direct > 0
                 && let Some(frame) = slots.front()
             {
@@ -102,7 +104,7 @@ impl<'s> Reader<'s> {
         Ok(read)
     }
 
-    /// A checksum cannot be completed in the guest's memory, and no lease can be believed there.
+    /// A checksum cannot be completed in the guest's memory, and no guard can judge a frame there.
     fn may_read_into(&self, guest: &Guest<'_>) -> bool {
         self.last_header.suits(guest.offloads()) && self.tenant.is_none()
     }
@@ -110,13 +112,20 @@ impl<'s> Reader<'s> {
     /// Reads up to `count` frames into `slots`, with one system call.
     pub fn read_into_slots(
         &self,
+        now: Instant,
         tap: &mut QueueIo,
         count: usize,
         slots: &mut Slots,
     ) -> io::Result<ReadOutcome> {
         let (mut read, earlier) = (ReadOutcome::default(), slots.len());
-        read.add(slots.fill(tap, count)?)?;
+        read.add(slots.fill(now, tap, count)?)?;
         if let Some(tenant) = &self.tenant {
+            let admits =
+                |frame: &[u8]| tenant.guard.admits(frame.get(HEADER_LEN..).unwrap_or_default());
+            let refused = slots.retain_newest(slots.len() - earlier, admits);
+            if refused > 0 {
+                self.stats.queue.dropped(DropReason::OtherProtocol, refused);
+            }
             for index in earlier..slots.len() {
                 let frame = slots.get(index).and_then(|frame| frame.get(HEADER_LEN..));
                 if let Some(lease) = frame.and_then(guard::lease_in) {
@@ -132,6 +141,7 @@ impl<'s> Reader<'s> {
     /// with a frame that has to be segmented after all.
     fn read_direct(
         &mut self,
+        now: Instant,
         tap: &mut QueueIo,
         budget: Budget,
         slots: &mut Slots,
@@ -155,7 +165,7 @@ impl<'s> Reader<'s> {
             };
             self.last_header = Header::of(&self.scratch);
             if !self.last_header.suits(offloads) {
-                slots.push(|slot| self.reassemble(guest, offered, len, slot));
+                slots.push(now, |slot| self.reassemble(guest, offered, len, slot));
                 break;
             }
             guest.complete_direct(&mut self.scratch[..HEADER_LEN], len);

@@ -8,6 +8,7 @@
 //! Invariant: these modules only move frames, and count each one that is dropped. Every decision is
 //! the [`Policy`]'s.
 
+mod delay;
 mod delivery;
 mod guest;
 mod intake;
@@ -20,6 +21,7 @@ mod waiting;
 use std::io;
 use std::time::{Duration, Instant};
 
+use delay::{DelayMeter, Look};
 pub use guest::Guest;
 use guest::RingStatus;
 use intake::Reader;
@@ -66,6 +68,7 @@ pub struct Rx<'s> {
     reader: Reader<'s>,
     waiting: Waiting<'s>,
     metrics: Metrics<'s>,
+    delays: DelayMeter<'s>,
     stats: &'s RxStats,
     /// [`Time::START`] on the policy's clock.
     epoch: Instant,
@@ -87,6 +90,7 @@ impl<'s> Rx<'s> {
             reader: Reader::new(pair, stats),
             waiting: Waiting::new(rules.batch, stats),
             metrics: Metrics::new(pair, stats),
+            delays: DelayMeter::new(&stats.delay),
             stats,
             epoch: Instant::now(),
             resumed_at: Time::START,
@@ -127,10 +131,16 @@ impl<'s> Rx<'s> {
                 self.policy.on_worker_late(now - due);
             }
         }
-        match guest.map(|guest| guest.ring_status()) {
+        match guest.as_deref().map(Guest::ring_status) {
             Some(RingStatus::Running(view)) => {
                 let progress = self.policy.on_ring_seen(now, view);
                 self.metrics.on_progress(progress);
+                let look = Look {
+                    in_flight: progress.in_flight,
+                    was_awaited: self.policy.awaits_guest(),
+                    event_idx: guest.is_some_and(|guest| guest.ring().has_event_idx()),
+                };
+                self.delays.on_look(instant, look);
             }
             Some(RingStatus::Blocked) => self.policy.on_ring_blocked(),
             Some(RingStatus::OutOfService) => self.policy.on_ring_stopped(),
@@ -150,8 +160,12 @@ impl<'s> Rx<'s> {
         tap: &mut QueueIo,
         mut guest: Option<&mut Guest<'_>>,
     ) -> io::Result<Traffic> {
-        let read = self.reader.read(tap, budget, self.waiting.slots(), guest.as_deref_mut())?;
-        let offered = delivery::deliver(&mut self.waiting, guest.as_deref_mut(), budget, now);
+        let read =
+            self.reader.read(now, tap, budget, self.waiting.slots(), guest.as_deref_mut())?;
+        let in_ring = &mut self.delays.in_ring;
+        in_ring.push(now, guest.as_deref().map_or(0, |guest| guest.unpublished().frames));
+        let offered =
+            delivery::deliver(&mut self.waiting, guest.as_deref_mut(), in_ring, budget, now);
         let published = guest.map(Guest::publish);
         let delivered = published.as_ref().map(|batch| batch.traffic).unwrap_or_default();
         self.tokens.spend(delivered, now);
@@ -239,6 +253,7 @@ impl<'s> Rx<'s> {
             Ok((id, ring)) => {
                 let is_other = self.ring_id.replace(id).is_some_and(|known| known != id);
                 if is_other || !self.policy.gauges().has_ring {
+                    self.delays.on_new_ring();
                     self.policy.on_ring_started(NewRing {
                         size: ring.size(),
                         event_idx: ring.has_event_idx(),
@@ -260,7 +275,7 @@ impl<'s> Rx<'s> {
         let (start, batch) = (Instant::now(), self.policy.rules().batch);
         while self.waiting.has_room(batch) {
             self.waiting.enqueue(Offloads::all(), start);
-            let read = self.reader.read_into_slots(tap, batch, self.waiting.slots())?;
+            let read = self.reader.read_into_slots(start, tap, batch, self.waiting.slots())?;
             if read.tap_empty || start.elapsed() >= MAX_FLUSH {
                 break;
             }
@@ -274,7 +289,8 @@ impl<'s> Rx<'s> {
         let (start, rules) = (Instant::now(), self.policy.rules());
         self.waiting.discard(reason);
         loop {
-            let read = self.reader.read_into_slots(tap, rules.batch, self.waiting.slots())?;
+            let read =
+                self.reader.read_into_slots(start, tap, rules.batch, self.waiting.slots())?;
             self.waiting.discard(reason);
             if read.tap_empty || start.elapsed() >= MAX_FLUSH {
                 break;

@@ -6,9 +6,11 @@
 
 use std::io;
 use std::ops::Range;
+use std::time::Instant;
 
 use vm_memory::VolatileSlice;
 
+use super::delay::ReadTimes;
 use crate::packet::{HEADER_LEN, MAX_FRAME};
 use crate::tap_io::{Outcome, QueueIo};
 
@@ -29,12 +31,13 @@ pub struct Slots {
     slots: Vec<Slot>,
     /// Those of `slots` that have a frame.
     used: Range<usize>,
+    read_times: ReadTimes,
 }
 
 impl Slots {
     pub fn new(count: usize) -> Self {
         let slots = (0..count).map(|slot| Slot { offset: slot * SLOT, len: 0 }).collect();
-        Self { bytes: vec![0; count * SLOT], slots, used: 0..0 }
+        Self { bytes: vec![0; count * SLOT], slots, used: 0..0, read_times: ReadTimes::default() }
     }
 
     pub fn memory(&mut self) -> &mut [u8] {
@@ -61,7 +64,12 @@ impl Slots {
 
     /// Tries `count` reads, or one for each free slot if those are fewer, and returns their
     /// outcomes.
-    pub fn fill<'io>(&mut self, tap: &'io mut QueueIo, count: usize) -> io::Result<&'io [Outcome]> {
+    pub fn fill<'io>(
+        &mut self,
+        now: Instant,
+        tap: &'io mut QueueIo,
+        count: usize,
+    ) -> io::Result<&'io [Outcome]> {
         self.compact();
         let (bytes, free) =
             (VolatileSlice::from(&mut self.bytes[..]), &mut self.slots[self.used.end..]);
@@ -81,7 +89,28 @@ impl Slots {
             }
         }
         self.used.end += filled;
+        self.read_times.push(now, filled);
         Ok(outcomes)
+    }
+
+    /// Frees those of the newest `count` frames that are not `wanted`, and returns how many.
+    pub fn retain_newest(&mut self, count: usize, wanted: impl Fn(&[u8]) -> bool) -> usize {
+        let (start, end) = (self.used.end - count, self.used.end);
+        self.used.end = start;
+        for index in start..end {
+            let Slot { offset, len } = self.slots[index];
+            if wanted(&self.bytes[offset..offset + len]) {
+                self.slots.swap(self.used.end, index);
+                self.used.end += 1;
+            }
+        }
+        self.read_times.retain_oldest(self.len());
+        end - self.used.end
+    }
+
+    /// When the oldest frame was read.
+    pub fn front_read_at(&self) -> Option<Instant> {
+        self.read_times.oldest()
     }
 
     pub fn front(&mut self) -> Option<&mut [u8]> {
@@ -97,14 +126,22 @@ impl Slots {
     /// Frees the slots of the oldest frames.
     pub fn pop(&mut self, count: usize) {
         self.used.start += count.min(self.len());
+        self.read_times.pop(count, |_, _| ());
+    }
+
+    /// The same for frames that have been delivered.
+    pub fn pop_into(&mut self, count: usize, in_ring: &mut ReadTimes) {
+        self.used.start += count.min(self.len());
+        self.read_times.pop(count, |read_at, frames| in_ring.push(read_at, frames));
     }
 
     /// Adds the frame that `write` puts into a slot, if one is free. It returns the frame's length.
-    pub fn push(&mut self, write: impl FnOnce(&mut [u8]) -> usize) {
+    pub fn push(&mut self, now: Instant, write: impl FnOnce(&mut [u8]) -> usize) {
         self.compact();
         if let Some(slot) = self.slots.get_mut(self.used.end) {
             slot.len = write(&mut self.bytes[slot.offset..][..SLOT]);
             self.used.end += 1;
+            self.read_times.push(now, 1);
         }
     }
 

@@ -83,6 +83,12 @@ impl<'s> Waiting<'s> {
         Some(Front { frame, segments_behind: segmenter.following() })
     }
 
+    /// When that was read.
+    #[inline]
+    pub fn front_read_at(&self) -> Option<Instant> {
+        self.fair.as_ref().and_then(FairQueue::front_arrival).or(self.slots.front_read_at())
+    }
+
     /// Removes what `front` has returned.
     #[inline]
     pub fn pop_front(&mut self) {
@@ -148,7 +154,7 @@ impl<'s> Waiting<'s> {
             self.enqueue(Offloads::all(), now);
         }
         let frame = &frame[..frame.len().min(SLOT)];
-        self.slots.push(|slot| {
+        self.slots.push(now, |slot| {
             slot[..frame.len()].copy_from_slice(frame);
             frame.len()
         });

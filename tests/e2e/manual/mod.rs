@@ -2,7 +2,7 @@
 
 mod first_vm;
 mod page;
-mod reader;
+pub mod reader;
 mod recipes;
 mod reference;
 mod tenants;

@@ -35,13 +35,12 @@ fn exchange(socket: impl AsRef<std::path::Path>, device: &str) {
 
 fn the_readme_attaches_a_vm(host: &Host) {
     let mut reader = Reader::new(host);
-    // The build is the one under test.
-    host.sh(
-        "ln -s /bin/true /usr/local/bin/cargo; mkdir target; ln -s /usr/local/bin target/release",
-    );
+    host.sh("ip link add virbr0 up type bridge; ip address add 192.0.2.1/24 dev virbr0");
     reader.follow("README.md#attach-your-vm");
     ping(host);
-    assert!(reader.sh(STATS).contains("active pairs [0]"));
+    let cards = reader.sh("vhost-user-tap stats");
+    assert!(cards.contains(" running "), "{cards}");
+    assert_eq!(reader.sh("ps -o user= -C qemu-system-x86_64,qemu-system-x86").trim(), USER);
 }
 
 fn a_bridge_with_qemu_and_an_upgrade(host: &Host) {

@@ -63,7 +63,16 @@ fn every_counter_is_in_the_glossary(host: &Host) {
 
 fn every_option_is_in_the_man_page_the_completions_and_the_manual(host: &Host) {
     let output = |args: &str| run(&mut Backend::command(), args).1;
-    let help = ["--help", "stats --help", "set --help", "check --help"].map(output).concat();
+    let help = [
+        "--help",
+        "stats --help",
+        "set --help",
+        "check --help",
+        "run --help",
+        "libvirt convert --help",
+    ]
+    .map(output)
+    .concat();
     let options: Vec<_> =
         help.lines().filter_map(|line| line.strip_prefix("      --")?.split(' ').next()).collect();
     assert!(options.len() > 25 && help.contains("Examples:"));

@@ -67,7 +67,9 @@ impl Need for Tool {
             Self::OldKernel => fetched("linux-6.1/modules.cpio").exists(),
             Self::Promtool => fetched(PROMTOOL).exists(),
             Self::Dpdk => installed("dpdk-testpmd"),
-            Self::Libvirt => ["virsh", "libvirtd", "virt-qemu-run"].into_iter().all(installed),
+            Self::Libvirt => {
+                ["virsh", "libvirtd", "virt-qemu-run", "xmllint"].into_iter().all(installed)
+            }
             Self::Systemd => installed("systemd-analyze"),
             Self::Perf => installed("perf"),
             Self::Man => installed("man"),
