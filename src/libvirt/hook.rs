@@ -13,7 +13,7 @@ use super::domain::{self, Card};
 use super::host::HostCard;
 use super::network::{self, Network};
 use super::settings::Settings;
-use super::xml;
+use super::{overrides, xml};
 use crate::vm_card;
 
 pub fn hook(operation: &str, input: &str) -> Result<(), String> {
@@ -41,8 +41,9 @@ pub(super) fn settings(
 ) -> Result<Option<Settings>, String> {
     let Some(interface) = card.interface else { return Ok(None) };
     // libvirt would accept these here, and not enforce them.
-    if let Some(name) =
-        ["bandwidth", "filterref"].into_iter().find(|name| xml::child(interface, name).is_some())
+    if let Some(name) = ["bandwidth", "filterref", "tune"]
+        .into_iter()
+        .find(|name| xml::child(interface, name).is_some())
     {
         return Err(format!(
             "its interface has a <{name}>, which has no effect there; move that to the card in <metadata>"
@@ -51,6 +52,14 @@ pub(super) fn settings(
     let network =
         xml::child_attribute(card.metadata, "source", "network").map(networks).transpose()?;
     let mut settings = Settings::read(interface, card.metadata, network.as_ref())?;
+    let alias = xml::child_attribute(interface, "alias", "name").unwrap_or_default();
+    if let Some(told) = overrides::mtu(root, alias)
+        && told.parse().ok() != settings.mtu
+    {
+        return Err(format!(
+            "its <mtu>, or its network's, is not the host_mtu {told} in <qemu:override>; change that too"
+        ));
+    }
     let regions = vm_card::memory_regions(
         domain::numa_cells(root).count(),
         domain::devices(root, "memory").count(),

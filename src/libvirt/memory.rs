@@ -55,8 +55,12 @@ impl Setting {
         let node = self.node(root);
         let value = node.and_then(|node| node.attribute(self.attribute()));
         let model = node.and_then(|node| node.attribute("model")).unwrap_or_default();
-        let has_huge_pages =
-            xml::child(root, "memoryBacking").and_then(|it| xml::child(it, "hugepages")).is_some();
+        // A cell without huge pages would be a file on disk.
+        let pages = xml::child(root, "memoryBacking").and_then(|it| xml::child(it, "hugepages"));
+        let has_huge_pages = pages.is_some_and(|pages| {
+            xml::elements(pages).count() == 0
+                || xml::elements(pages).any(|page| !page.has_attribute("nodeset"))
+        });
         Ok(match (self, value) {
             (Self::Source, None) if has_huge_pages => None,
             (Self::Source, None | Some("anonymous")) => Some("memfd"),

@@ -50,6 +50,12 @@ pub fn add(root: Node<'_, '_>, alias: &str, mtu: Option<u16>) -> Result<Edit, St
     })
 }
 
+/// The MTU that the guest is told.
+pub fn mtu<'a>(root: Node<'a, '_>, alias: &str) -> Option<&'a str> {
+    let mut properties = xml::elements(xml::child(device(root, alias)?, "frontend")?);
+    properties.find(|property| property.attribute("name") == Some(MTU))?.attribute("value")
+}
+
 pub fn remove(root: Node<'_, '_>, alias: &str) -> Vec<Edit> {
     let Some(frontend) = device(root, alias).and_then(|device| xml::child(device, "frontend"))
     else {

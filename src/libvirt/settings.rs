@@ -23,7 +23,7 @@ pub const KEPT: [&str; 8] = ["mac", "model", "driver", "address", "boot", "rom",
 /// libvirt's filter `clean-traffic`.
 #[derive(Debug, Default)]
 pub struct Filter {
-    /// Beside the interface's own.
+    /// They replace the interface's own.
     macs: Vec<MacAddr6>,
     /// With none, the address is learnt.
     addresses: Vec<Ipv4Addr>,
@@ -126,6 +126,10 @@ impl Settings {
                 }
                 "tune" => settings.read_tune(node)?,
                 "alias" => {}
+                // QEMU sets the link up whenever it reconnects to a backend.
+                "link" if node.attribute("state") == Some("down") => {
+                    return Err(refusal("<link state='down'>"));
+                }
                 name if moved == interface && KEPT.contains(&name) => {}
                 name => return Err(refusal(format_args!("<{name}>"))),
             }
@@ -181,7 +185,7 @@ impl Settings {
                 // The backend saves up for an hour at most.
                 rates += &format!(":{}kb", burst.min(3000 * average));
             }
-            if peak > average {
+            if peak > 0 {
                 rates += &format!(",{}kbit", 8 * peak);
             }
             self.options.push(format!("{option} {rates}"));
@@ -244,7 +248,8 @@ impl Display for Settings {
     fn fmt(&self, out: &mut Formatter<'_>) -> fmt::Result {
         writeln!(out, "BRIDGE={}", self.bridge)?;
         if let Some(filter) = &self.filter {
-            let macs = self.mac.iter().chain(&filter.macs).map(ToString::to_string);
+            let macs = if filter.macs.is_empty() { self.mac.as_slice() } else { &filter.macs };
+            let macs = macs.iter().map(ToString::to_string);
             writeln!(out, "MAC={}", Vec::from_iter(macs).join(" "))?;
             let listed = Vec::from_iter(filter.addresses.iter().map(ToString::to_string)).join(" ");
             writeln!(

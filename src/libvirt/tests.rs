@@ -48,6 +48,15 @@ fn the_stored_metadata_gives_each_card_its_file() {
 }
 
 #[test]
+fn a_filter_or_a_limit_is_never_wider_than_libvirts() {
+    let narrow = CONVERTED
+        .replace("name='IP' value='192.0.2.3'", "name='MAC' value='02:00:00:00:00:09'")
+        .replace("peak='5000'", "peak='10'");
+    let file = &files(&narrow).unwrap()[0];
+    assert!(file.contains("\nMAC=02:00:00:00:00:09\n") && file.contains(",80kbit "), "{file}");
+}
+
+#[test]
 fn files_as_people_save_them_give_the_same_cards() {
     let one_line = String::from_iter(ORIGINAL.lines().map(str::trim));
     for typed in [ORIGINAL.replace('\n', "\r\n"), ORIGINAL.replace("  ", "\t"), one_line] {
@@ -76,6 +85,12 @@ fn each_kind_of_memory_is_shared_and_given_back() {
             "<memoryBacking><source type='anonymous'/></memoryBacking>".into(),
             "type='memfd'",
             "type='anonymous'",
+        ),
+        (
+            "<memoryBacking><hugepages><page size='2048' nodeset='0'/></hugepages></memoryBacking>"
+                .into(),
+            "memfd",
+            "private",
         ),
         (cells(2), "memAccess='shared'", "memAccess='private'"),
     ] {
@@ -127,6 +142,7 @@ fn what_has_no_equivalent_is_refused_by_its_name() {
         ("network='default'", "network='ovs'".into(), "network's <virtualport>"),
         ("network='default'", "network='default' portgroup='a'".into(), "<source portgroup="),
         ("dev='web1'", "dev='../a'".into(), "<target>"),
+        ("<driver queues", extra("<link state='down'/>"), "<link state='down'>"),
         ("<driver queues", extra("<script path='/a'/>"), "<script>"),
         ("<driver queues", extra("<virtualport type='openvswitch'/>"), "<virtualport>"),
         ("<devices>", "<devices><memory model='nvdimm'/>".into(), "<memory model='nvdimm'>"),
@@ -143,6 +159,7 @@ fn the_hook_refuses_what_was_added_later_and_would_have_no_effect() {
     for (old, new, words) in [
         ("<driver queues", "<bandwidth/><driver queues", "has a <bandwidth>"),
         ("filter='clean-traffic'", "filter='mine'", "<filterref filter='mine'>"),
+        ("size='9000'", "size='1500'", "host_mtu 9000"),
         ("<tune>", "<bandwith/><tune>", "<bandwith>"),
         ("name='web1'", "name='../../etc/x'", "is not up to 15 letters"),
     ] {

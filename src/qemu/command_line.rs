@@ -70,7 +70,14 @@ fn is_qemu(word: &OsString) -> bool {
 
 impl CommandLine {
     pub fn parse(words: &[OsString]) -> Self {
-        let len = words.iter().position(is_qemu).map_or(1, |index| index + 1).min(words.len());
+        // `kvm` is also the value of `-accel`.
+        let is_program = |index: &usize| {
+            is_qemu(&words[*index])
+                && words[..*index]
+                    .last()
+                    .is_none_or(|word| !word.to_string_lossy().ends_with("-accel"))
+        };
+        let len = (0..words.len()).find(is_program).map_or(1, |index| index + 1).min(words.len());
         let (mut rest, mut items) = (words[len..].iter(), Vec::new());
         while let Some(word) = rest.next() {
             let text = word.to_string_lossy();

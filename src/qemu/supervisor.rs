@@ -156,11 +156,11 @@ impl Vm {
         let (pid, mut restarted_at) = (Pid::from_raw(qemu.id().cast_signed()), None::<Instant>);
         let mut may_restart = true;
         loop {
-            // The terminal has sent its signals to QEMU too.
+            // The terminal has sent its signals to QEMU too, but a hang-up only to the session's leader.
             if let Ok(Some(info)) = signals.read_signal()
                 && let Ok(signal) = Signal::try_from(info.ssi_signo.cast_signed())
                 && signal != Signal::SIGCHLD
-                && info.ssi_code != libc::SI_KERNEL
+                && (info.ssi_code != libc::SI_KERNEL || signal == Signal::SIGHUP)
             {
                 let _ = kill(pid, signal);
             }

@@ -54,7 +54,7 @@ impl<'h> Libvirt<'h> {
         host.sh(&format!(
             r#"id libvirt-qemu || useradd --user-group libvirt-qemu
             [ ! -e /dev/kvm ] || mount --bind /dev/null /dev/kvm
-            mkdir -p /etc/libvirt /var/lib/libvirt; mkdir -m 777 /run/web
+            mkdir -p /etc/libvirt /var/lib/libvirt /var/log/libvirt; mkdir -m 777 /run/web
             mount -t tmpfs none /etc/libvirt; mount -t tmpfs none /var/lib/libvirt
             ln -sf /usr/local/bin/vhost-user-tap /usr/bin
             install -D {PROJECT}/packaging/libvirt-hook /etc/libvirt/hooks/qemu.d/vhost-user-tap

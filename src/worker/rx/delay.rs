@@ -70,13 +70,15 @@ pub struct Look {
     pub in_flight: usize,
     /// Delivery was stopped for the guest, so its kick has brought this look about.
     pub was_awaited: bool,
-    /// The driver shows when it has caught up. Another shows nothing until it refills.
-    pub event_idx: bool,
+    /// The driver shows when it has caught up, or frames wait behind those in its ring. Otherwise it
+    /// may have taken a frame long before it refills.
+    pub is_telling: bool,
 }
 
 pub struct DelayMeter<'s> {
     /// The frames in the guest's ring.
     pub in_ring: ReadTimes,
+    /// The last look that was telling.
     looked_at: Instant,
     histogram: &'s DelayHistogram,
 }
@@ -88,16 +90,18 @@ impl<'s> DelayMeter<'s> {
 
     #[inline]
     pub fn on_look(&mut self, now: Instant, look: Look) {
-        let looked_at = std::mem::replace(&mut self.looked_at, now);
+        let looked_at = self.looked_at;
+        if look.is_telling {
+            self.looked_at = now;
+        }
         let taken = self.in_ring.frames.saturating_sub(look.in_flight);
         self.in_ring.pop(taken, |read_at, frames| {
-            let last_known = if look.event_idx { looked_at } else { read_at };
             let delay = if look.was_awaited {
                 now - read_at
-            } else if last_known <= read_at {
+            } else if looked_at <= read_at {
                 SOON
             } else {
-                now.min(last_known + SOON) - read_at
+                now.min(looked_at + SOON) - read_at
             };
             self.histogram.record(delay, frames);
         });
@@ -116,13 +120,13 @@ mod tests {
     const MS: Duration = Duration::from_millis(1);
 
     /// The delay of one frame, in µs, if the ring is looked at so many ms after its read.
-    fn delay(looks: &[u32], was_awaited: bool, event_idx: bool) -> u64 {
+    fn delay(looks: &[u32], was_awaited: bool, is_telling: bool) -> u64 {
         let histogram = DelayHistogram::default();
         let (mut meter, read_at) = (DelayMeter::new(&histogram), Instant::now());
         meter.in_ring.push(read_at, 1);
         for (look, after) in looks.iter().zip(1..) {
             let in_flight = usize::from(after < looks.len());
-            meter.on_look(read_at + *look * MS, Look { in_flight, was_awaited, event_idx });
+            meter.on_look(read_at + *look * MS, Look { in_flight, was_awaited, is_telling });
         }
         histogram.delay_ns.get() / 1000
     }

@@ -138,7 +138,8 @@ impl<'s> Rx<'s> {
                 let look = Look {
                     in_flight: progress.in_flight,
                     was_awaited: self.policy.awaits_guest(),
-                    event_idx: guest.is_some_and(|guest| guest.ring().has_event_idx()),
+                    is_telling: self.waiting.len() > 0
+                        || guest.is_some_and(|guest| guest.ring().has_event_idx()),
                 };
                 self.delays.on_look(instant, look);
             }

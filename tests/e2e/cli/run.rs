@@ -79,8 +79,8 @@ fn qemu_gets_its_signals_and_runs_as_the_caller(host: &Host) {
         spawn(host, command.envs(["SUDO_UID", "SUDO_GID"].map(|name| (name, NOBODY.to_string()))));
     assert!(vm.log().contains(&format!("0 {NOBODY} {NOBODY} started")), "{}", vm.log());
     assert!(host.sh("ip link show a").contains("master br0"));
-    let second = command.output().unwrap();
-    assert!(String::from_utf8_lossy(&second.stderr).contains("is in use"));
+    let mut second = Process::spawn(&mut command, host.path("second.log"));
+    assert!(second.wait().code() == Some(1) && second.log().contains("is in use"));
     vm.signal(SIGTERM);
     assert_eq!((vm.wait().code(), &*leftovers(host)), (Some(9), ""));
 }

@@ -61,7 +61,8 @@ impl<'h> Reader<'h> {
             "usermod --append --groups kvm {USER}; touch /usr/local/bin/vhost-user-tap
              mount --bind {program} /usr/local/bin/vhost-user-tap"
         ));
-        Self::start(host, Init::start(host, &["sleep", "infinity"]), None)
+        // The shell reaps orphans, as an init must.
+        Self::start(host, Init::start(host, &["bash", "-c", "sleep infinity & wait"]), None)
     }
 
     /// On a system that runs systemd and nothing else. That uses the host's cgroups, so it is for

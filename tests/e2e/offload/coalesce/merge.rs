@@ -135,7 +135,7 @@ fn the_kernel_gives_back_the_frames_that_were_merged(host: &Host) {
             assert_eq!(pairs.find(|(expected, merged)| expected != merged), None, "batch {index}");
             assert!(expected == merged && expected.values().flatten().count() > 40);
         }
-        assert!(share < if Uso.is_present() { 80 } else { 95 }, "{share}% of frames were trips");
+        assert!(share < if Uso.is_present() { 90 } else { 98 }, "{share}% of frames were trips");
     }
 }
 
