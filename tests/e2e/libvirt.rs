@@ -53,9 +53,8 @@ impl<'h> Libvirt<'h> {
         let directory = host.path("").display().to_string();
         host.sh(&format!(
             r#"id libvirt-qemu || useradd --user-group libvirt-qemu
-            [ ! -e /dev/kvm ] || mount --bind /dev/null /dev/kvm
+            rm -rf /etc/libvirt /var/lib/libvirt
             mkdir -p /etc/libvirt /var/lib/libvirt /var/log/libvirt; mkdir -m 777 /run/web
-            mount -t tmpfs none /etc/libvirt; mount -t tmpfs none /var/lib/libvirt
             ln -sf /usr/local/bin/vhost-user-tap /usr/bin
             install -D {PROJECT}/packaging/libvirt-hook /etc/libvirt/hooks/qemu.d/vhost-user-tap
             printf '%s\n' 'security_driver="none"' 'cgroup_controllers=[]' 'namespaces=[]' 'remember_owner=0' \
@@ -63,6 +62,7 @@ impl<'h> Libvirt<'h> {
             printf '%s\n' 'host_uuid="7c1f0e52-3d6a-4b1c-8e0f-00000000000{number}"' 'auth_unix_rw="none"' > /etc/libvirt/libvirtd.conf
             echo "<network><name>lan</name><forward mode='bridge'/><bridge name='br0'/></network>" > {directory}lan.xml"#
         ));
+        libvirt.reader.sh("[ ! -e /dev/kvm ] || sudo mount --bind /dev/null /dev/kvm");
         libvirt.start_daemon(number);
         libvirt.virsh("net-create lan.xml");
         libvirt
