@@ -24,7 +24,7 @@ const RECORDED: [(&str, f64, [f64; 3]); 4] = [
 ];
 const GUARDED: [&str; 3] = ["backend", "io uring", "io plain"];
 /// The same for a lone round trip, and the backend's defaults.
-const RECORDED_LONE: (f64, f64) = (20_043.0, 26_857.0);
+const RECORDED_LONE: (f64, f64) = (20_069.0, 27_465.0);
 const ALLOWED_RISE: f64 = 1.02;
 /// A tenant's card, and one that has the same queue but no filter.
 pub const FILTERED: &str = "filtered";

@@ -42,6 +42,11 @@ impl ReadTimes {
         }
     }
 
+    #[inline]
+    pub fn retain_newest(&mut self, frames: usize) {
+        self.pop(self.frames.saturating_sub(frames), |_, _| ());
+    }
+
     pub fn oldest(&self) -> Option<Instant> {
         self.runs.front().map(|(read_at, _)| *read_at)
     }

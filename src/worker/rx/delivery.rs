@@ -60,15 +60,25 @@ fn offer(
     }
     guest.prefetch((budget.frames - handled.frames).min(waiting.len()));
     let (offloads, managed) = (guest.offloads(), budget.surplus == Surplus::Queue);
+    // The segments of a frame share its time, so they are noted together.
+    let mut noted = guest.unpublished().frames;
+    let mut note_delivered = |waiting: &mut Waiting<'_>, guest: &Guest<'_>| {
+        let frames = guest.unpublished().frames;
+        if frames > noted {
+            in_ring.push(waiting.front_read_at().unwrap_or(now), frames - noted);
+            noted = frames;
+        }
+    };
     while handled.frames < budget.frames && !guest.unpublished().reaches(budget.quota) {
         let Some(front) = waiting.front(offloads, managed, now) else { break };
         if front.segments_behind > 0 {
             guest.prefetch((1 + front.segments_behind).min(budget.frames - handled.frames));
         }
-        let (len, before) = (front.frame.len(), guest.unpublished().frames);
+        let (len, is_last_part) = (front.frame.len(), front.segments_behind == 0);
         if guest.offer(front.frame) == OfferResult::Done {
-            let delivered = guest.unpublished().frames - before;
-            in_ring.push(waiting.front_read_at().unwrap_or(now), delivered);
+            if is_last_part {
+                note_delivered(waiting, guest);
+            }
             waiting.pop_front();
         } else if let Surplus::Discard(reason) = budget.surplus {
             waiting.drop_front(reason);
@@ -81,6 +91,7 @@ fn offer(
         }
         handled += Traffic::frame(len, 1);
     }
+    note_delivered(waiting, guest);
     Offered { handled, head_moved: handled.frames > 0, shortage }
 }
 

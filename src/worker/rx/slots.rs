@@ -31,6 +31,7 @@ pub struct Slots {
     slots: Vec<Slot>,
     /// Those of `slots` that have a frame.
     used: Range<usize>,
+    /// It may still have those of frames that have gone.
     read_times: ReadTimes,
 }
 
@@ -60,6 +61,7 @@ impl Slots {
     fn compact(&mut self) {
         self.slots[..self.used.end].rotate_left(self.used.start);
         self.used = 0..self.len();
+        self.read_times.retain_newest(self.len());
     }
 
     /// Tries `count` reads, or one for each free slot if those are fewer, and returns their
@@ -109,7 +111,8 @@ impl Slots {
     }
 
     /// When the oldest frame was read.
-    pub fn front_read_at(&self) -> Option<Instant> {
+    pub fn front_read_at(&mut self) -> Option<Instant> {
+        self.read_times.retain_newest(self.len());
         self.read_times.oldest()
     }
 
@@ -126,11 +129,11 @@ impl Slots {
     /// Frees the slots of the oldest frames.
     pub fn pop(&mut self, count: usize) {
         self.used.start += count.min(self.len());
-        self.read_times.pop(count, |_, _| ());
     }
 
     /// The same for frames that have been delivered.
     pub fn pop_into(&mut self, count: usize, in_ring: &mut ReadTimes) {
+        self.read_times.retain_newest(self.len());
         self.used.start += count.min(self.len());
         self.read_times.pop(count, |read_at, frames| in_ring.push(read_at, frames));
     }

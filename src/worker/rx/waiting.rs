@@ -85,8 +85,8 @@ impl<'s> Waiting<'s> {
 
     /// When that was read.
     #[inline]
-    pub fn front_read_at(&self) -> Option<Instant> {
-        self.fair.as_ref().and_then(FairQueue::front_arrival).or(self.slots.front_read_at())
+    pub fn front_read_at(&mut self) -> Option<Instant> {
+        self.fair.as_ref().and_then(FairQueue::front_arrival).or_else(|| self.slots.front_read_at())
     }
 
     /// Removes what `front` has returned.
