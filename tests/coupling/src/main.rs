@@ -6,6 +6,7 @@
 
 mod contract;
 mod ktap;
+mod reports;
 mod subject;
 mod sweep;
 
@@ -15,17 +16,25 @@ use std::process::ExitCode;
 use rig::{Host, KernelFeature, kernel_release};
 
 use ktap::{Outcome, Suite};
+use reports::Watch;
 use subject::Reader;
 
 /// What tells `git bisect run` that a kernel cannot be judged.
 const UNTESTABLE: u8 = 125;
 
-/// A check fails by panicking.
+/// A check fails by panicking, or if the kernel reports a fault while it runs.
 fn attempt(check: impl FnOnce(&Host) -> Outcome + Send) -> Outcome {
-    panic::catch_unwind(AssertUnwindSafe(|| Host::isolated(check))).unwrap_or_else(|panic| {
+    let watch = Watch::start();
+    let result = panic::catch_unwind(AssertUnwindSafe(|| Host::isolated(check)));
+    let outcome = result.unwrap_or_else(|panic| {
         let text = panic.downcast_ref::<String>().map(String::as_str);
         Outcome::Fail(text.or(panic.downcast_ref().copied()).unwrap_or("a panic").into())
-    })
+    });
+    match (watch.finish(), outcome) {
+        (Some(report), Outcome::Fail(cause)) => Outcome::Fail(format!("{cause}\n{report}")),
+        (Some(report), _) => Outcome::Fail(report),
+        (None, outcome) => outcome,
+    }
 }
 
 fn examine(reader: Reader) -> Outcome {
