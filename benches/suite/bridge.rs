@@ -44,7 +44,7 @@ fn real_guests(host: &Host, run: &mut Run<'_>, name: &'static str, options: Opti
     bridge(host, &[TAP, "tap1"]);
     qemu_guest::address_host(host, "br0");
     receiver.sh("agent sink");
-    for _ in run.repeats(3) {
+    for _ in run.repeats(7) {
         sender.sh("ping -c 1 -W 60 192.0.2.2");
         let (count, start, process) = (lab::scaled(DATAGRAMS), Instant::now(), &receiver.process);
         thread::scope(|scope| {

@@ -7,7 +7,7 @@ use rig::sys::{self, IFF_BACKPRESSURE, TAP_FLAGS};
 use rig::{Backend, Card, Driver, Guest, Host, KernelFeature, Process, TAP, VhostNet, VhostUser};
 use serde_json::json;
 
-use crate::timing;
+use crate::{passt, timing};
 
 #[derive(Clone, Copy)]
 pub enum Mover {
@@ -15,6 +15,8 @@ pub enum Mover {
     /// QEMU's own, or the kernel's; with or without `IFF_BACKPRESSURE`.
     QemuTap(bool),
     VhostNet(bool),
+    /// For TCP alone.
+    Passt,
     /// The command of `--peer`.
     Peer(&'static str),
 }
@@ -43,7 +45,7 @@ impl Mover {
                 Box::new(card)
             }
             Self::Peer(command) => Box::new(timing::peer_card(host, command, driver)),
-            Self::QemuTap(_) => unreachable!("QEMU serves only its own guest"),
+            Self::QemuTap(_) | Self::Passt => unreachable!("it serves only a real guest"),
         }
     }
 }
@@ -56,6 +58,8 @@ fn open_queue(device: &str, flag: bool) -> File {
 pub struct Contestant {
     pub name: &'static str,
     pub device: String,
+    /// Where the host reaches the guest.
+    pub address: &'static str,
     vm: Vm,
     pub backend: Option<Backend>,
     _peer: Option<Process>,
@@ -72,6 +76,11 @@ impl Contestant {
                 peer = Some(process);
                 (boot(Nic::Connect(&socket)), None)
             }
+            Mover::Passt => {
+                let (process, socket) = passt::start(host);
+                peer = Some(process);
+                (boot(Nic::Connect(&socket)), None)
+            }
             Mover::Backend(options) => {
                 let backend = Backend::start_on(host, &device, options);
                 (boot(Nic::Connect(&backend.socket)), Some(backend))
@@ -79,15 +88,23 @@ impl Contestant {
             Mover::QemuTap(flag) => (boot(Nic::Tap(&open_queue(&device, flag))), None),
             Mover::VhostNet(flag) => (boot(Nic::VhostNet(&open_queue(&device, flag))), None),
         };
-        qemu_guest::address_host(host, &device);
+        let address = if matches!(mover, Mover::Passt) {
+            passt::configure(&mut vm);
+            passt::ADDRESS
+        } else {
+            qemu_guest::address_host(host, &device);
+            GUEST
+        };
         vm.sh("iperf3 --server --daemon");
         vm.execute("stop", json!({}));
-        Self { name, device, vm, backend, _peer: peer }
+        Self { name, device, address, vm, backend, _peer: peer }
     }
 
-    /// All guests have the same address, so the route says whose turn it is.
+    /// All guests behind a TAP have the same address, so the route says whose turn it is.
     pub fn turn<T>(&mut self, host: &Host, measure: impl FnOnce(&mut Vm, &str) -> T) -> T {
-        host.sh(&format!("ip route replace {GUEST} dev {}", self.device));
+        if self.address == GUEST {
+            host.sh(&format!("ip route replace {GUEST} dev {}", self.device));
+        }
         self.vm.execute("cont", json!({}));
         let result = measure(&mut self.vm, &self.device);
         self.vm.execute("stop", json!({}));

@@ -14,6 +14,7 @@ use crate::pktgen::{self, Mode};
 
 #[derive(Debug, clap::Args)]
 #[command(next_help_heading = "Options of `coupling`")]
+#[group(skip)]
 pub struct Options {
     /// The qdisc of each TAP, as tc takes it
     #[arg(long, value_name = "QDISC", default_value = "fq_codel")]
@@ -37,7 +38,11 @@ impl Options {
     pub fn needs(&self) -> Vec<KernelFeature> {
         use KernelFeature::*;
         let fq_codel = self.qdisc.split_whitespace().next() == Some("fq_codel");
-        [Backpressure, Pktgen, VhostNet].into_iter().chain(fq_codel.then_some(FqCodel)).collect()
+        let mut needs = vec![Pktgen, VhostNet];
+        needs.extend(fq_codel.then_some(FqCodel));
+        // A kernel that was chosen for the lab is measured even so, with the flag off.
+        needs.extend((!lab::is_inside()).then_some(Backpressure));
+        needs
     }
 }
 
@@ -108,7 +113,9 @@ fn measure_on(host: &Host, run: &mut Run<'_>) {
         .map(|(mode, (threads, name))| (format!("{name}, {mode}"), mode, threads))
         .collect();
     let wanted = |name| cases.iter().any(|(case, ..)| run.wants(case, name));
-    let contestants: Vec<_> = CONTESTANTS.into_iter().filter(|(name, ..)| wanted(name)).collect();
+    let possible = |flag: bool| !flag || KernelFeature::Backpressure.is_present();
+    let contestants: Vec<_> =
+        CONTESTANTS.into_iter().filter(|(name, _, flag)| wanted(name) && possible(*flag)).collect();
     if contestants.is_empty() {
         return;
     }

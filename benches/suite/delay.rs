@@ -153,7 +153,7 @@ fn real_guests(host: &Host, run: &mut Run<'_>, modes: &[(&'static str, Mover)]) 
         favour_probes(host, contestant.name, &contestant.device);
     }
     let duration = lab::stretched(DURATION);
-    for _ in run.repeats(3) {
+    for _ in run.repeats(7) {
         for contestant in &mut contestants {
             let trial =
                 contestant.turn(host, |vm, device| traffic::Trial::run(host, vm, device, duration));
@@ -174,7 +174,7 @@ pub fn measure(run: &mut Run<'_>) {
     let coalescing = (coalesce::OFF.0, Mover::Backend(coalesce::OFF.1));
     let large = (LARGE, Driver::default(), vec![MODES[1], coalescing]);
     for (case, driver, modes) in
-        run.repeats(3).flat_map(|_| [&linux, &large].into_iter().chain(&others))
+        run.repeats(7).flat_map(|_| [&linux, &large].into_iter().chain(&others))
     {
         for &(name, mover) in modes.iter().chain(&peer) {
             if run.fields(case, name, mover, MEDIAN) {

@@ -9,8 +9,8 @@ use rig::{Driver, Drops, Host, TAP, lab};
 use crate::Run;
 use crate::contestant::Mover;
 
-pub const RECEIVED: &str = "k received/s";
-pub const LOST: &str = "lost/s";
+pub const RECEIVED: &str = compare::names::RECEIVED;
+pub const LOST: &str = compare::names::LOST_EACH_SECOND;
 pub const TAP_DROPS: &str = "TAP dropped/s";
 pub const QDISC_DROPS: &str = "qdisc dropped/s";
 const DURATION: Duration = Duration::from_millis(700);
@@ -91,7 +91,7 @@ pub fn measure(run: &mut Run<'_>) {
     Host::isolated(|host| {
         let cases = [1, 2].map(|senders| case("real", senders));
         let mut contestants = run.boot(host, &Qemu::Ten.into(), &cases, RECEIVED, &MOVERS);
-        for (case, senders) in run.repeats(5).flat_map(|_| cases.iter().zip(1..)) {
+        for (case, senders) in run.repeats(7).flat_map(|_| cases.iter().zip(1..)) {
             for contestant in &mut contestants {
                 if run.wants(case, contestant.name) {
                     let (flood, received) = contestant.turn(host, |vm, device| {

@@ -4,8 +4,8 @@
 //! runs that lay side by side.
 
 mod bridge;
+mod changes;
 mod coalesce;
-mod compare;
 mod contestant;
 mod cost;
 mod coupling;
@@ -18,11 +18,13 @@ mod lone;
 mod neighbour;
 mod origin;
 mod overhead;
+mod passt;
 mod pktgen;
 mod plot;
 mod polling;
 mod profile;
 mod rate;
+mod readers;
 mod reference;
 mod results;
 mod shaping;
@@ -42,7 +44,7 @@ use clap::{Parser, ValueEnum};
 use itertools::Itertools;
 use rig::lab;
 
-use compare::Earlier;
+use changes::Earlier;
 use origin::Origin;
 use results::Results;
 
@@ -85,6 +87,15 @@ enum Scenario {
     Fleet,
     /// pktgen into a guest that drops in XDP, for QEMU's tap, vhost-net and the backend
     Coupling,
+    /// The instructions of a TAP's sender and of its readers, which qemu/compare judges
+    Readers,
+}
+
+impl Scenario {
+    /// Whether it needs `qemu/lab --icount`.
+    fn counts_instructions(self) -> bool {
+        matches!(self, Self::Instructions | Self::Readers)
+    }
 }
 
 #[derive(Parser)]
@@ -95,7 +106,7 @@ struct Options {
     /// Only the measurements whose "case/contestant" matches, such as 'RX 60/backend' or '*/backend|peer'
     #[arg(long, value_name = "PATTERN")]
     only: Option<String>,
-    /// How often each is repeated [default: 3, and more for the short ones]
+    /// How often each is repeated [default: up to 15, by scenario]
     #[arg(long, value_name = "N")]
     repeats: Option<NonZeroUsize>,
     /// Another backend for `cost`, `coalesce`, `instructions`, `lone` and `delay`: a shell command that listens on {socket} and creates
@@ -133,15 +144,15 @@ struct Options {
     /// In the lab, the scenarios that it was started for
     #[arg(long, hide = true, value_delimiter = ',')]
     planned: Vec<Scenario>,
+    /// In the lab, where the results go. It must be under `target`
+    #[arg(long, hide = true, default_value = "target/lab/bench")]
+    lab_output: PathBuf,
     /// In the lab, whether the host has measured anything
     #[arg(long, hide = true)]
     host_measured: bool,
     #[command(flatten)]
     coupling: coupling::Options,
 }
-
-/// Where `benches/run` finds the lab's results.
-const LAB_OUTPUT: &str = "target/lab/bench";
 
 impl Options {
     /// The scenarios to run here, and those to leave to the lab.
@@ -150,9 +161,11 @@ impl Options {
         let wanted =
             Scenario::value_variants().iter().filter(|one| asked.is_empty() || asked.contains(one));
         let forced = (self.lab || self.kernel.is_some()) && !lab::is_inside();
-        wanted.partition(|scenario| match scenario {
-            Scenario::Instructions => lab::counts_instructions(),
-            _ => !forced && self.lacking(**scenario).is_empty(),
+        wanted.partition(|scenario| {
+            if scenario.counts_instructions() {
+                return lab::counts_instructions();
+            }
+            !forced && self.lacking(**scenario).is_empty()
         })
     }
 
@@ -253,13 +266,13 @@ fn run(mut options: Options) -> Result<(), String> {
     if options.plan_lab {
         let kernel = options.kernel.as_deref().unwrap_or("7.3");
         let [timed, counted] = [false, true].map(|counted| {
-            elsewhere.iter().filter(|one| (**one == Scenario::Instructions) == counted).join(",")
+            elsewhere.iter().filter(|one| one.counts_instructions() == counted).join(",")
         });
         println!("{kernel}\n{}\n{timed}\n{counted}", options.output.display());
         return Ok(());
     }
     if !options.planned.is_empty() {
-        options.output = LAB_OUTPUT.into();
+        options.output = options.lab_output.clone();
     }
     for scenario in elsewhere {
         let lacking = options.lacking(scenario).iter().join(", ");
@@ -299,6 +312,7 @@ fn run(mut options: Options) -> Result<(), String> {
             Scenario::Upgrade => upgrade::measure,
             Scenario::Fleet => fleet::measure,
             Scenario::Coupling => coupling::measure,
+            Scenario::Readers => readers::measure,
         };
         measure(&mut Run { options: &options, results: &mut results, scenario });
     }

@@ -2,6 +2,7 @@
 
 use itertools::Itertools;
 use qemu_guest::Accelerator;
+pub use rig::figures::{figure, median, percentile};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
@@ -20,17 +21,6 @@ pub struct Row {
 #[derive(Default)]
 pub struct Results(pub Vec<Row>);
 
-/// The value below which `percent` of the samples lie.
-pub fn percentile(samples: &[f64], percent: usize) -> f64 {
-    let mut sorted = samples.to_vec();
-    sorted.sort_by(f64::total_cmp);
-    sorted.get(sorted.len() * percent / 100).or(sorted.last()).copied().unwrap_or(f64::NAN)
-}
-
-pub fn median(samples: &[f64]) -> f64 {
-    percentile(samples, 50)
-}
-
 /// The median's confidence interval of 95%, by the sign test. It needs six samples.
 pub fn interval(samples: &[f64]) -> Option<[f64; 2]> {
     let sorted = Vec::from_iter(samples.iter().copied().sorted_by(f64::total_cmp));
@@ -44,13 +34,6 @@ pub fn interval(samples: &[f64]) -> Option<[f64; 2]> {
         tail += chance;
     }
     Some([sorted[outside.checked_sub(1)?], sorted[count - outside]])
-}
-
-/// Three significant digits, or a whole number.
-pub fn figure(value: f64) -> String {
-    let decimals =
-        [100.0, 10.0, 1.0].iter().filter(|bound| value != 0.0 && value.abs() < **bound).count();
-    format!("{value:.decimals$}")
 }
 
 /// The median, with the least and the greatest sample.

@@ -70,7 +70,7 @@ fn flood(host: &Host, name: &str, mover: Mover) -> Vec<(&'static str, f64)> {
 }
 
 pub fn measure(run: &mut Run<'_>, movers: &[(&'static str, Mover)]) {
-    for &(name, mover) in run.repeats(3).flat_map(|_| movers) {
+    for &(name, mover) in run.repeats(7).flat_map(|_| movers) {
         if run.fields(CASE, name, mover, MEDIAN) {
             run.record(CASE, name, &Host::isolated(|host| flood(host, name, mover)));
         }

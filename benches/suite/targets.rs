@@ -130,6 +130,7 @@ pub fn table(results: &Results) -> (String, usize) {
     table.ratio(one_sender, "flag alone", "backend, off", AtLeast(0.95));
     for case in ["in, 1 stream", "in, 8 streams", "out, 1 stream", "out, 8 streams"] {
         table.ratio(["tcp", case, tcp::RATE], "backend", "QEMU tap", AtLeast(1.2));
+        table.ratio(["tcp", case, tcp::RATE], "backend", "passt", AtLeast(1.0));
         table.ratio(["tcp", case, tcp::RATE], "backend", coalesce::OFF.0, AtLeast(0.97));
         table.ratio(["tcp", case, tcp::RATE], "backend", "backend, off", AtLeast(0.95));
         table.ratio(["tcp", case, tcp::RATE], "pinned", "pinned, off", AtLeast(0.95));
@@ -137,12 +138,15 @@ pub fn table(results: &Results) -> (String, usize) {
     for way in ["in", "out"] {
         let loaded = format!("{way}, 1 stream{}", tcp::LOADED);
         table.ratio(["tcp", &loaded, tcp::RATE], "backend", "QEMU tap", AtLeast(1.0));
+        table.ratio(["tcp", &loaded, tcp::RATE], "backend", "passt", AtLeast(1.0));
         let plain = format!("{way}, 1 stream, no offloads");
+        table.ratio(["tcp", &plain, tcp::RATE], "backend", "QEMU tap", AtLeast(1.2));
         table.ratio(["tcp", &plain, tcp::RATE], "backend", coalesce::OFF.0, AtLeast(0.97));
     }
     table.ratio(["overhead", "idle", overhead::ROUND_TRIP], "backend", "io plain", AtMost(1.1));
     for (case, metric, baseline, most) in [
         (polling::DENSE, overhead::ROUND_TRIP, polling::SPINNING, 1.15),
+        (polling::DENSE, overhead::ROUND_TRIP, polling::SLEEPING, 1.0),
         (polling::THINKING, overhead::ROUND_TRIP, polling::SPINNING, 1.15),
         (polling::SPARSE, polling::CPU, polling::SLEEPING, 1.05),
         (polling::SPARSE_BOTH_WAYS, polling::CPU, polling::SLEEPING, 1.05),
@@ -175,7 +179,9 @@ pub fn table(results: &Results) -> (String, usize) {
     for case in sharing::CASES {
         table.ratio(["sharing", case.name, delay::RATE], "aqm", "stock", AtLeast(0.95));
     }
-    table.ratio(real(delay::MEDIAN), "stock", "aqm", AtLeast(5.0));
+    for contestant in ["backend", "aqm"] {
+        table.ratio(real(delay::MEDIAN), "stock", contestant, AtLeast(5.0));
+    }
     table.value(real(delay::PROBES), "aqm", AtLeast(99.0));
     for (case, _) in neighbour::BEHAVIOURS {
         table.value(["neighbour", case, neighbour::THROUGH], "backend", AtLeast(99.0));

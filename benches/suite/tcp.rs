@@ -1,6 +1,6 @@
 //! iperf3 into and out of a real guest.
 
-use qemu_guest::{Config, GUEST, Iommu, Qemu, traffic};
+use qemu_guest::{Config, Iommu, Qemu, traffic};
 use rig::Host;
 use serde_json::Value;
 
@@ -12,11 +12,12 @@ pub const RATE: &str = "Gbit/s";
 /// Four threads spin on the host's two CPUs meanwhile.
 pub const LOADED: &str = ", loaded host";
 
-const MOVERS: [(&str, Mover); 7] = [
+const MOVERS: [(&str, Mover); 8] = [
     ("backend", Mover::Backend("")),
     ("QEMU tap", Mover::QemuTap(true)),
     (coalesce::OFF.0, Mover::Backend(coalesce::OFF.1)),
     ("busy-poll off", Mover::Backend("--busy-poll off")),
+    ("passt", Mover::Passt),
     ("backend, off", Mover::Backend("--backpressure off")),
     ("pinned", Mover::Backend("--cpus 1")),
     ("pinned, off", Mover::Backend("--cpus 1 --backpressure off")),
@@ -31,8 +32,8 @@ const WITHOUT_OFFLOADS: [(&str, Mover); 5] = [
 ];
 
 pub fn measure(run: &mut Run<'_>) {
-    contest(run, &Qemu::Ten.into(), "", &[1, 4, 8], &MOVERS);
-    contest(run, &Qemu::Ten.into(), LOADED, &[1], &MOVERS[..4]);
+    contest(run, &Qemu::Ten.into(), "", &[1, 8], &MOVERS);
+    contest(run, &Qemu::Ten.into(), LOADED, &[1], &MOVERS[..5]);
     contest(run, &Config::without_offloads(Qemu::Ten), ", no offloads", &[1], &WITHOUT_OFFLOADS);
 }
 
@@ -61,16 +62,14 @@ fn contest(
         .collect();
     Host::isolated(|host| {
         let mut contestants = run.boot(host, config, &cases, RATE, movers);
-        for (case, ((_, flag), streams)) in run
-            .repeats(if streams.len() > 1 { 6 } else { 12 })
-            .flat_map(|_| cases.iter().zip(&runs))
-        {
+        for (case, ((_, flag), streams)) in run.repeats(12).flat_map(|_| cases.iter().zip(&runs)) {
             for contestant in &mut contestants {
                 if run.wants(case, contestant.name) {
+                    let address = contestant.address;
                     let output = contestant.turn(host, |vm, _| {
                         traffic::await_iperf(vm);
                         let iperf = format!(
-                            "iperf3 --json --client {GUEST} --time 1 --parallel {streams} {flag}"
+                            "iperf3 --json --client {address} --time 1 --parallel {streams} {flag}"
                         );
                         beside_busy_threads(if label == LOADED { 4 } else { 0 }, || host.sh(&iperf))
                     });

@@ -14,6 +14,22 @@ pub(crate) fn project(path: &str) -> PathBuf {
     path
 }
 
+const LIBRARIES: &str = "lib/x86_64-linux-gnu";
+
+/// A program of the `part` that `qemu/setup` has unpacked.
+pub fn fetched_program(part: &str, name: &str) -> Command {
+    let root = project(&format!("target/rig/{part}/usr"));
+    let (program, libraries) = (root.join("bin").join(name), root.join(LIBRARIES));
+    // One that comes with its own C library needs the loader of that.
+    let loader = libraries.join("ld-linux-x86-64.so.2");
+    if !loader.exists() {
+        return Command::new(program);
+    }
+    let mut command = Command::new(loader);
+    command.arg("--library-path").arg(&libraries).arg(program);
+    command
+}
+
 /// Which QEMU to run.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Qemu {
@@ -38,15 +54,8 @@ impl Qemu {
     pub fn command(self) -> Command {
         let Some(directory) = self.directory() else { return Command::new("qemu-system-x86_64") };
         let root = project(&format!("target/rig/{directory}/usr"));
-        let (program, libraries) =
-            (root.join("bin/qemu-system-x86_64"), root.join("lib/x86_64-linux-gnu"));
-        // One that comes with its own C library needs the loader of that.
-        let (loader, mut command) =
-            (libraries.join("ld-linux-x86-64.so.2"), Command::new(&program));
-        if loader.exists() {
-            command = Command::new(loader);
-            command.arg("--library-path").arg(&libraries).arg(program);
-        }
+        let libraries = root.join(LIBRARIES);
+        let mut command = fetched_program(directory, "qemu-system-x86_64");
         command.env("QEMU_MODULE_DIR", libraries.join("qemu"));
         command.arg("-L").arg(root.join("share/qemu")).arg("-L").arg(root.join("share/seabios"));
         command

@@ -13,7 +13,7 @@ mod vm;
 mod vmms;
 
 pub use accelerator::Accelerator;
-pub use config::{Config, Iommu, Nic, Qemu};
+pub use config::{Config, Iommu, Nic, Qemu, fetched_program};
 pub use machine::Machine;
 pub use saved::save_guest;
 pub use testbed::{GUEST, Testbed, address_host};

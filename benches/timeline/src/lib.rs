@@ -9,10 +9,13 @@ pub mod perf;
 pub mod perfetto;
 pub mod picture;
 mod record;
+mod report;
+#[cfg(feature = "scenarios")]
 pub mod scenario;
 mod timeline;
 
 pub use record::{Subject, record};
+pub use report::{Report, duration};
 pub use timeline::Timeline;
 
 /// Any failure, for the user to read.

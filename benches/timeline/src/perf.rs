@@ -10,7 +10,10 @@ pub const GROUP: &str = "sdt_vhost_user_tap";
 
 /// Runs perf to its end, and returns its output, and then what it said besides.
 pub fn run(args: &[&str]) -> Result<[String; 2]> {
-    let output = Command::new("perf").args(args).output()?;
+    let output = Command::new("perf")
+        .args(args)
+        .output()
+        .map_err(|error| format!("cannot run perf, which Debian has in linux-perf: {error}"))?;
     let texts =
         [output.stdout, output.stderr].map(|text| String::from_utf8_lossy(&text).into_owned());
     if output.status.success() {

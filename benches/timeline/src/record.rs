@@ -1,10 +1,10 @@
 //! Asks perf for all that this kernel and the reader can show.
 
-use std::fs;
 use std::path::{Path, PathBuf};
+use std::process::Command;
 use std::time::Duration;
+use std::{fmt, fs};
 
-use rig::Backend;
 use serde_json::Value;
 
 use crate::perf::{self, Probe};
@@ -12,10 +12,19 @@ use crate::{Result, Timeline};
 
 /// One queue of a TAP in this network namespace.
 #[derive(Clone, Copy)]
-#[allow(missing_docs)]
 pub struct Subject<'a> {
+    /// The TAP's name.
     pub tap: &'a str,
+    /// The queue's number.
     pub queue: u16,
+    /// A `vhost-user-tap`, whose `check` finds the TAP's backend.
+    pub checker: &'a Path,
+}
+
+impl fmt::Display for Subject<'_> {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(out, "{}, queue {}", self.tap, self.queue)
+    }
 }
 
 const PROBES: [(&str, &str); 5] = [
@@ -29,9 +38,12 @@ const PROBES: [(&str, &str); 5] = [
 impl Subject<'_> {
     /// Each tracepoint, with its filter and with what it is needed for.
     fn tracepoints(self) -> Result<[(&'static str, Option<String>, &'static str); 6]> {
-        let Self { tap, queue } = self;
+        let Self { tap, queue, .. } = self;
         let index = fs::read_to_string(format!("/sys/class/net/{tap}/ifindex"))
             .map_err(|error| format!("there is no device {tap} here: {error}"))?;
+        if !fs::exists(format!("/sys/class/net/{tap}/queues/tx-{queue}"))? {
+            return Err(format!("{tap} has no queue {queue}; the first is 0").into());
+        }
         let device = Some(format!("ifindex == {}", index.trim()));
         Ok([
             ("qdisc:qdisc_enqueue", device.clone(), "the qdisc's backlog"),
@@ -49,7 +61,10 @@ impl Subject<'_> {
 
     /// The program of the backend that has the TAP open, if one has.
     fn backend(self) -> Result<Option<PathBuf>> {
-        let report = Backend::command().args(["check", "--json", "--tap", self.tap]).output()?;
+        let report = Command::new(self.checker)
+            .args(["check", "--json", "--tap", self.tap])
+            .output()
+            .map_err(|error| format!("cannot run {}: {error}", self.checker.display()))?;
         let pid = serde_json::from_slice::<Value>(&report.stdout)?["backend_pid"].as_u64();
         Ok(pid.map(|pid| fs::read_link(format!("/proc/{pid}/exe"))).transpose()?)
     }
@@ -63,8 +78,9 @@ pub fn record(
     during: impl FnOnce(&mut dyn FnMut()),
 ) -> Result<Timeline> {
     let (mut args, mut missing) = (Vec::<String>::new(), Vec::new());
+    let tracepoints = subject.tracepoints()?;
     let [known, _] = perf::run(&["list", "--raw-dump", "tracepoint"])?;
-    for (event, filter, purpose) in subject.tracepoints()? {
+    for (event, filter, purpose) in tracepoints {
         let name = event.split('/').next().unwrap_or(event);
         if known.split_whitespace().any(|other| other == name) {
             args.push(format!("--event={event}"));

@@ -1,7 +1,7 @@
 //! A flood into a guest that cannot keep up, in a namespace of its own.
 
 use std::fs::File;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::thread;
 use std::time::{Duration, Instant};
@@ -97,27 +97,33 @@ impl Scenario<'_> {
         let (offered, done) = (rx.is_some().then_some(4 * rate), &AtomicBool::new(false));
         // Beside the flood, an emulated perf can take minutes to start.
         let longest = lab::stretched(TIMEOUT) + self.duration;
-        record(Subject { tap: TAP, queue: 0 }, self.duration, self.data, |recording| {
-            thread::scope(|scope| {
-                scope.spawn(move || {
-                    let (wire, start) = (Wire::sender(TAP), Instant::now());
-                    while !done.load(Relaxed) && start.elapsed() < longest {
-                        wire.flood(1, &[frame::MIN], offered, BURST);
-                    }
+        let checker = PathBuf::from(Backend::command().get_program());
+        record(
+            Subject { tap: TAP, queue: 0, checker: &checker },
+            self.duration,
+            self.data,
+            |recording| {
+                thread::scope(|scope| {
+                    scope.spawn(move || {
+                        let (wire, start) = (Wire::sender(TAP), Instant::now());
+                        while !done.load(Relaxed) && start.elapsed() < longest {
+                            wire.flood(1, &[frame::MIN], offered, BURST);
+                        }
+                    });
+                    scope.spawn(move || {
+                        let Some(rx) = rx else { return };
+                        sys::pin([0]);
+                        while rx.receive_within(lab::stretched(2 * BURST)).is_some()
+                            || !done.load(Relaxed)
+                        {
+                            let taken = Instant::now();
+                            while taken.elapsed() < Duration::from_secs(1) / rate {}
+                        }
+                    });
+                    recording();
+                    done.store(true, Relaxed);
                 });
-                scope.spawn(move || {
-                    let Some(rx) = rx else { return };
-                    sys::pin([0]);
-                    while rx.receive_within(lab::stretched(2 * BURST)).is_some()
-                        || !done.load(Relaxed)
-                    {
-                        let taken = Instant::now();
-                        while taken.elapsed() < Duration::from_secs(1) / rate {}
-                    }
-                });
-                recording();
-                done.store(true, Relaxed);
-            });
-        })
+            },
+        )
     }
 }

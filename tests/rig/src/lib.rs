@@ -10,6 +10,7 @@ mod card;
 mod control;
 mod driver;
 pub mod features;
+pub mod figures;
 pub mod frame;
 mod guest;
 mod host;

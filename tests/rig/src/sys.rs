@@ -270,3 +270,13 @@ pub fn pin_thread(thread: i32, cpus: impl IntoIterator<Item = usize>) {
 pub fn thread_cpu_time() -> std::time::Duration {
     nix::time::clock_gettime(nix::time::ClockId::CLOCK_THREAD_CPUTIME_ID).unwrap().into()
 }
+
+/// Gives the thread with the id `thread`, or for 0 the calling one, `SCHED_FIFO` at `priority`. What
+/// the thread starts inherits that.
+pub fn set_fifo_priority(thread: i32, priority: i32) {
+    // SAFETY: `sched_param` holds only integers, for which zeros are valid.
+    let mut parameters: libc::sched_param = unsafe { std::mem::zeroed() };
+    parameters.sched_priority = priority;
+    // SAFETY: the call only reads the parameters.
+    check(unsafe { libc::sched_setscheduler(thread, libc::SCHED_FIFO, &parameters) }).unwrap();
+}

@@ -59,6 +59,12 @@ impl Wire {
         self
     }
 
+    /// Frames go to the first band of `pfifo_fast`, as those of `TC_PRIO_INTERACTIVE`.
+    pub fn interactive(self) -> Self {
+        sys::set_option(&self.0, libc::SOL_SOCKET, libc::SO_PRIORITY, 6);
+        self
+    }
+
     /// Sends frames, of which the kernel may drop some. Returns how many it refused to our face.
     #[track_caller]
     pub fn send_all(&self, mut frames: &[Vec<u8>]) -> u64 {

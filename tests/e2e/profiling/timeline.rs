@@ -1,6 +1,5 @@
 //! What `benches/trace` works out, against what the kernel and the backend must have done.
 
-use std::sync::{Mutex, PoisonError};
 use std::time::Duration;
 
 use rig::KernelFeature::{Backpressure, Uprobes, VhostNet};
@@ -13,9 +12,7 @@ use crate::support::tools::Tool;
 once!(the_backend_wakes_the_queue_after_half_the_ring[Backpressure, Uprobes, Tool::Perf], vhost_net_wakes_it_for_a_batch[Backpressure, Uprobes, VhostNet, Tool::Perf]);
 
 fn trace(host: &Host, reader: Reader, backpressure: bool) -> Timeline {
-    // Both tests have a device of the same name.
-    static PERF: Mutex<()> = Mutex::new(());
-    let _turn = PERF.lock().unwrap_or_else(PoisonError::into_inner);
+    let _turn = super::turn_with_perf();
     let (duration, data) = (lab::stretched(Duration::from_millis(300)), &host.path("perf.data"));
     let options = "--stall-timeout off";
     Scenario { guest: GuestKind::Paced, reader, backpressure, options, duration, data }

@@ -6,9 +6,9 @@ use std::process::ExitCode;
 use std::time::Duration;
 
 use clap::{Parser, ValueEnum};
-use rig::{Host, KernelFeature, kernel_release, lab};
+use rig::{Backend, Host, KernelFeature, kernel_release, lab};
 use timeline::scenario::{GuestKind, Reader, Scenario};
-use timeline::{Result, Subject, Timeline, perfetto, picture, record};
+use timeline::{Report, Result, Subject, Timeline, duration, record};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
 enum Flag {
@@ -64,12 +64,6 @@ struct Options {
     plan: bool,
 }
 
-fn duration(text: &str) -> Result<Duration> {
-    let duration = humantime::parse_duration(&text.to_lowercase())?;
-    let sensible = !duration.is_zero() && duration <= Duration::from_secs(60);
-    sensible.then_some(duration).ok_or_else(|| "expected up to 60s".into())
-}
-
 impl Options {
     fn lacking(&self) -> Option<KernelFeature> {
         let needs = [
@@ -85,13 +79,11 @@ impl Options {
     fn timelines(&self) -> Result<Vec<(String, Timeline)>> {
         let duration = self.duration.unwrap_or(lab::stretched(Duration::from_millis(200)));
         if let Some(tap) = &self.tap {
-            let timeline = record(
-                Subject { tap, queue: self.queue },
-                duration,
-                &self.output.join("perf.data"),
-                |recording| recording(),
-            )?;
-            return Ok(vec![(format!("{tap}, queue {}", self.queue), timeline)]);
+            let checker = PathBuf::from(Backend::command().get_program());
+            let subject = Subject { tap, queue: self.queue, checker: &checker };
+            let timeline =
+                record(subject, duration, &self.output.join("perf.data"), |recording| recording())?;
+            return Ok(vec![(subject.to_string(), timeline)]);
         }
         let trace = |flag: &Flag| {
             let mode = format!("{flag:?}").to_lowercase();
@@ -132,13 +124,9 @@ impl Options {
             kernel_release(),
             if lab::is_emulated() { ", emulated" } else { "" }
         );
-        timelines.iter().for_each(|(title, timeline)| print!("{title}\n{timeline}"));
         let window =
             self.window.unwrap_or(Duration::from_millis(if lab::is_emulated() { 50 } else { 5 }));
-        picture::draw(&timelines, window, &self.output.join("timeline.svg"))?;
-        fs::write(self.output.join("timeline.json"), perfetto::trace(&timelines).to_string())?;
-        println!("{} has timeline.svg, and timeline.json for Perfetto.", self.output.display());
-        Ok(())
+        Report { directory: &self.output, window }.write(&timelines)
     }
 }
 
