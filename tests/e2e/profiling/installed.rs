@@ -44,10 +44,10 @@ fn under_a_flood<T: Send>(host: &Host, work: impl FnOnce(u32) -> T + Send) -> T 
 }
 
 fn perf_names_a_workers_whole_stack(host: &Host) {
-    let data = host.path("perf.data");
-    let record = "perf record -g --sample-cpu --event cpu-clock --no-buildid --no-bpf-event";
+    let record =
+        "perf record -g --sample-cpu --event cpu-clock --no-buildid --no-bpf-event -o perf.data";
     under_a_flood(host, |pid| host.sh(&format!("{record} --pid {pid} -- sleep 2")));
-    let script = perf::script(&data).unwrap();
+    let script = host.sh("perf script --no-inline --fields comm,pid,tid,cpu,time,event,ip,sym");
     let mut samples = perf::events(&script);
     samples.retain(|sample| sample.thread.starts_with("vut-pair-"));
     let has = |sample: &perf::Event<'_>, name| sample.stack.iter().any(|one| one.contains(name));
