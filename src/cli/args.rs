@@ -298,7 +298,8 @@ pub struct CardArgs {
     /// Frames in flight towards the guest: auto, off or a number
     #[arg(long, value_name = "LIMIT", default_value = "auto", value_parser = values::limit)]
     rx_limit: LimitMode,
-    /// The built-in fair queue: auto where backpressure cannot be had, and behind --rate-to-guest
+    /// The built-in fair queue: auto where backpressure cannot be had or the qdisc is too short, for
+    /// a tenant, and behind --rate-to-guest
     #[arg(long, value_name = "MODE", ignore_case = true, default_value = "auto")]
     aqm: Aqm,
     /// Stop holding frames for a guest that is stuck or too slow for this long, or off

@@ -52,7 +52,9 @@ pub fn named(name: &str) -> Result<Vec<Found>, String> {
         }
     }
     if found.is_empty() {
-        return Err(format!("this user sees no card or VM '{name}'; `stats` lists them"));
+        return Err(format!(
+            "found no card or VM '{name}'; `sudo vhost-user-tap stats` lists them"
+        ));
     }
     Ok(found)
 }

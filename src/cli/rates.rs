@@ -24,7 +24,7 @@ pub struct RateArgs {
     /// lasting excess is dropped, unless --aqm or --stall-timeout is off
     #[arg(long, value_name = "RATE[:BURST],...", value_parser = parse)]
     rate_to_guest: Option<Rates>,
-    /// Limit what the guest sends, likewise
+    /// Limit what the guest sends, with the same syntax. The excess waits in the guest
     #[arg(long, value_name = "RATE[:BURST],...", value_parser = parse)]
     rate_from_guest: Option<Rates>,
 }

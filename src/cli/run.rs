@@ -76,7 +76,7 @@ pub fn start(run: &RunArgs, args: &[OsString]) -> Result<ExitCode, Box<dyn Error
         )?;
         return Ok(ExitCode::SUCCESS);
     }
-    log::info!("the card is {}, with the address {}", nic.name, mac.to_string().to_lowercase());
+    log::info!("the card is {}, with the MAC address {}", nic.name, mac.to_string().to_lowercase());
     let vm = Vm {
         name: nic.name,
         backend,

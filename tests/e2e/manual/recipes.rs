@@ -35,7 +35,6 @@ fn exchange(socket: impl AsRef<std::path::Path>, device: &str) {
 
 fn the_readme_attaches_a_vm(host: &Host) {
     let mut reader = Reader::new(host);
-    host.sh("ip link add virbr0 up type bridge; ip address add 192.0.2.1/24 dev virbr0");
     reader.follow("README.md#attach-your-vm");
     ping(host);
     let cards = reader.sh("vhost-user-tap stats");

@@ -36,7 +36,11 @@ impl Options {
         fs::create_dir_all(&self.output)
             .map_err(|error| format!("cannot make {}: {error}", self.output.display()))?;
         let data = self.output.join("timeline.perf.data");
-        let timeline = record(subject, self.duration, &data, |recording| recording())?;
+        let timeline = record(subject, self.duration, &data, |recording| {
+            eprintln!("recording {subject} for {:?}", self.duration);
+            recording();
+            eprintln!("reading {}", data.display());
+        })?;
         let report = Report { directory: &self.output, window: self.window };
         report.write(&[(subject.to_string(), timeline)])
     }
