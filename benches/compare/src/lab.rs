@@ -59,7 +59,7 @@ impl Lab {
             escaped(env::current_exe()?.with_file_name("libcounter.so")),
             escaped(self.directory.join(names::BLOCKS))
         );
-        self.boot(&["--icount", "--timeout=20m", &plugin], &["--planned=readers"])
+        self.boot(&["--icount", &plugin], &["--planned=readers"])
     }
 
     /// Runs one turn of the scenario `coupling`, with pktgen's default mode as the authors did.

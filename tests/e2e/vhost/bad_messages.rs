@@ -104,8 +104,13 @@ fn each_violation_is_named_and_costs_the_connection(host: &Host) {
             violate(&front_end, &memory);
             front_end.expect_close();
             backend.wait_until(words, |stats| stats.get("/control/protocol_errors") == count);
-            let log = backend.log();
-            let line = log.lines().rfind(|line| line.contains("warn")).unwrap();
+            // Another thread writes the log.
+            let line = rig::wait_for("the violation is logged", || {
+                let log = backend.log();
+                let lines = log.split_inclusive('\n').filter(|line| line.ends_with('\n'));
+                let mut closings = lines.filter(|line| line.contains("closed the front end's"));
+                closings.nth(usize::try_from(count).unwrap() - 1).map(String::from)
+            });
             assert!(line.contains(words), "{line} lacks {words}");
         }
         rig::wait_until("all is released", || backend.resources() == resources);

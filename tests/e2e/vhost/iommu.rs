@@ -276,7 +276,9 @@ fn the_table_has_a_bound(host: &Host) {
     }
     assert!((64_000..=65_536).contains(&most), "{most}");
     guest.stop();
-    assert_eq!(backend.stats().get("/front_end/iotlb_mappings"), 0);
+    // Thousands were left. Only answers that were on their way may come after the stop, and each of
+    // the two rings awaits at most 64.
+    assert!(backend.stats().get("/front_end/iotlb_mappings") <= 128);
 }
 
 fn it_outlives_take_overs_and_reconnections(host: &Host) {

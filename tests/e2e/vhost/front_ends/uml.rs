@@ -46,7 +46,8 @@ fn the_card_returns_after_a_restart_of_the_backend(host: &Host) {
 }
 
 fn the_guest_sees_the_configuration_and_gives_commands(host: &Host) {
-    let backend = start(host, "--queue-pairs 3");
+    // With coalescing the TAP keeps its offloads, whatever the guest asks for.
+    let backend = start(host, "--queue-pairs 3 --coalesce off");
     host.sh("ip link set tap0 mtu 3000");
     let mut uml = Machine::uml(host, &backend.socket);
     assert_eq!(uml.sh("cd /sys/class/net/eth0; cat address mtu"), "52:54:00:00:00:02\n3000");

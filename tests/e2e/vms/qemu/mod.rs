@@ -1,22 +1,17 @@
 //! Tests with a real Linux guest under QEMU.
 
-/// Runs each `fn(&Host, Qemu)` on both engines with the system's QEMU, and once with each later
-/// one.
+/// Runs each `fn(&Host, Qemu)` once with each QEMU: the system's with plain calls, QEMU 10 with
+/// io_uring, and QEMU 11 with the backend's own choice.
 macro_rules! on_each_qemu {
     ($($test:ident $([$($need:expr),*])?),* $(,)?) => {$(
-        register!(
-            $test, "::uring", "uring",
-            [crate::support::tools::Tool::RealGuest, rig::KernelFeature::IoUring $($(, $need)*)?],
-            |host| $test(host, qemu_guest::Qemu::System)
-        );
         register!(
             $test, "::plain", "plain",
             [crate::support::tools::Tool::RealGuest $($(, $need)*)?],
             |host| $test(host, qemu_guest::Qemu::System)
         );
         register!(
-            $test, "::qemu_10", "auto",
-            [crate::support::tools::Tool::RealGuest, crate::support::tools::Tool::QemuTen $($(, $need)*)?],
+            $test, "::qemu_10", "uring",
+            [crate::support::tools::Tool::RealGuest, crate::support::tools::Tool::QemuTen, rig::KernelFeature::IoUring $($(, $need)*)?],
             |host| $test(host, qemu_guest::Qemu::Ten)
         );
         register!(

@@ -46,7 +46,7 @@ fn inside(host: &Host) {
 
     let backend =
         Backend::start(host, "--qdisc fq_codel --queue-pairs 2 --stall-timeout off --coalesce on");
-    assert_eq!(backend.log().matches("coalescing TCP alone").count(), 1);
+    assert_eq!(backend.log().matches("merging TCP alone").count(), 1);
     backend.expect_log("backpressure is off: this kernel has no IFF_BACKPRESSURE");
     let stats = backend.stats();
     assert!(
