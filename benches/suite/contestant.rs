@@ -54,7 +54,8 @@ fn open_queue(device: &str, flag: bool) -> File {
     sys::open_tap(device, TAP_FLAGS | if flag { IFF_BACKPRESSURE } else { 0 })
 }
 
-/// A guest that is paused except during its turn.
+/// A guest that is paused except during its turn. That of passt idles instead, since passt exits if
+/// it has a frame for a paused guest.
 pub struct Contestant {
     pub name: &'static str,
     pub device: String,
@@ -88,23 +89,24 @@ impl Contestant {
             Mover::QemuTap(flag) => (boot(Nic::Tap(&open_queue(&device, flag))), None),
             Mover::VhostNet(flag) => (boot(Nic::VhostNet(&open_queue(&device, flag))), None),
         };
+        vm.sh("iperf3 --server --daemon");
         let address = if matches!(mover, Mover::Passt) {
             passt::configure(&mut vm);
             passt::ADDRESS
         } else {
             qemu_guest::address_host(host, &device);
+            vm.execute("stop", json!({}));
             GUEST
         };
-        vm.sh("iperf3 --server --daemon");
-        vm.execute("stop", json!({}));
         Self { name, device, address, vm, backend, _peer: peer }
     }
 
     /// All guests behind a TAP have the same address, so the route says whose turn it is.
     pub fn turn<T>(&mut self, host: &Host, measure: impl FnOnce(&mut Vm, &str) -> T) -> T {
-        if self.address == GUEST {
-            host.sh(&format!("ip route replace {GUEST} dev {}", self.device));
+        if self.address == passt::ADDRESS {
+            return measure(&mut self.vm, &self.device);
         }
+        host.sh(&format!("ip route replace {GUEST} dev {}", self.device));
         self.vm.execute("cont", json!({}));
         let result = measure(&mut self.vm, &self.device);
         self.vm.execute("stop", json!({}));
