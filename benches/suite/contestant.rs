@@ -61,6 +61,7 @@ pub struct Contestant {
     pub device: String,
     /// Where the host reaches the guest.
     pub address: &'static str,
+    mover: Mover,
     vm: Vm,
     pub backend: Option<Backend>,
     _peer: Option<Process>,
@@ -98,12 +99,12 @@ impl Contestant {
             vm.execute("stop", json!({}));
             GUEST
         };
-        Self { name, device, address, vm, backend, _peer: peer }
+        Self { name, device, address, mover, vm, backend, _peer: peer }
     }
 
     /// All guests behind a TAP have the same address, so the route says whose turn it is.
     pub fn turn<T>(&mut self, host: &Host, measure: impl FnOnce(&mut Vm, &str) -> T) -> T {
-        if self.address == passt::ADDRESS {
+        if matches!(self.mover, Mover::Passt) {
             return measure(&mut self.vm, &self.device);
         }
         host.sh(&format!("ip route replace {GUEST} dev {}", self.device));
