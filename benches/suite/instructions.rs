@@ -2,6 +2,8 @@
 //!
 //! It runs in `qemu/lab --icount`, where a thread's run time in nanoseconds is its count.
 
+use std::iter::zip;
+
 use itertools::Itertools;
 use perf_event::events::Software;
 use perf_event::{Builder, Sampler};
@@ -14,24 +16,33 @@ use crate::{Run, coalesce, cost, lone};
 
 pub const COUNT: &str = "instructions/frame";
 
-/// The counts that CI holds the backend to: for each case the bare loop's, and then those of
-/// `GUARDED`. Change them only on purpose, and say why in the commit.
-const RECORDED: [(&str, f64, [f64; 3]); 4] = [
-    ("RX 60", 2218.0, [2603.0, 2915.0, 2605.0]),
-    ("RX 1514", 2436.0, [3121.0, 3814.0, 3110.0]),
-    ("TX 60", 2837.0, [3032.0, 3199.0, 3032.0]),
-    ("TX 1514", 2969.0, [3165.0, 3333.0, 3164.0]),
-];
+/// Contestants whose counts depend on the lab's kernel, and not on the backend.
+const REFERENCES: [&str; 3] = [BARE, "bare io_uring", "vhost-net"];
 const GUARDED: [&str; 3] = ["backend", "io uring", "io plain"];
-/// The same for a lone round trip, and the backend's defaults.
-const RECORDED_LONE: (f64, f64) = (20_069.0, 27_465.0);
+
+/// The counts of one case, in the order of `REFERENCES` and of `GUARDED`.
+struct Recorded {
+    case: &'static str,
+    references: [u32; 3],
+    guarded: &'static [u32],
+}
+
+/// What CI holds the backend to. Change these only on purpose, and say why in the commit.
+const RECORDED: [Recorded; 5] = [
+    Recorded { case: "RX 60", references: [2221, 2476, 2118], guarded: &[2603, 2915, 2605] },
+    Recorded { case: "RX 1514", references: [2437, 2686, 2333], guarded: &[3121, 3814, 3110] },
+    Recorded { case: "TX 60", references: [2842, 3038, 2095], guarded: &[3032, 3199, 3032] },
+    Recorded { case: "TX 1514", references: [2971, 3168, 2305], guarded: &[3165, 3333, 3164] },
+    Recorded { case: lone::CASE, references: [20_053, 20_905, 18_817], guarded: &[27_465] },
+];
 const ALLOWED_RISE: f64 = 1.02;
 /// A tenant's card, and one that has the same queue but no filter.
 pub const FILTERED: &str = "filtered";
 pub const FAIR_QUEUE: &str = "fair queue";
 /// The most that CI allows the one over the other in each case. The last is above the target, since
 /// the frame is copied.
-const ALLOWED_FOR_FILTER: [f64; 4] = [1.10, 1.10, 1.10, 1.19];
+const ALLOWED_FOR_FILTER: [(&str, f64); 4] =
+    [("RX 60", 1.10), ("RX 1514", 1.10), ("TX 60", 1.10), ("TX 1514", 1.19)];
 
 const ROUNDS: usize = 8;
 /// The instructions between two samples: a prime, near the least that the kernel allows.
@@ -109,26 +120,38 @@ pub fn measure(run: &mut Run<'_>) {
     }
 }
 
-/// Says which counts have risen above the recorded ones. Debian updates the lab's kernel, so those
-/// are first scaled by what has become of the bare loop's.
+/// NaN, which exceeds nothing, if it has not been measured.
+fn measured(results: &Results, case: &str, contestant: &str) -> f64 {
+    median(results.samples(["instructions", case, contestant, COUNT]))
+}
+
+impl Recorded {
+    /// What Debian's updates of the lab's kernel have made of this case, as a factor. It is the
+    /// median of the references, since a single count is on rare occasions 3% off.
+    fn drift(&self, results: &Results) -> f64 {
+        let factors = zip(REFERENCES, self.references)
+            .map(|(name, recorded)| measured(results, self.case, name) / f64::from(recorded));
+        median(&factors.filter(|factor| !factor.is_nan()).collect_vec())
+    }
+}
+
+/// Says which counts have risen above the recorded ones, after allowing for the kernel's drift.
 pub fn rises(results: &Results) -> Vec<String> {
-    let count =
-        |case, contestant| median(results.samples(["instructions", case, contestant, COUNT]));
-    let rise = |case, contestant, bare: f64, recorded: f64| {
-        let (count, expected) = (count(case, contestant), recorded * count(case, BARE) / bare);
-        (count > expected * ALLOWED_RISE).then(|| {
-            format!(
-                "{case}/{contestant} takes {count:.0} instructions, and {} has {expected:.0}",
-                file!()
-            )
-        })
-    };
-    let mut rises = Vec::from_iter(rise(lone::CASE, GUARDED[0], RECORDED_LONE.0, RECORDED_LONE.1));
-    for ((case, bare, recorded), allowed) in RECORDED.into_iter().zip(ALLOWED_FOR_FILTER) {
-        for (contestant, recorded) in GUARDED.into_iter().zip(recorded) {
-            rises.extend(rise(case, contestant, bare, recorded));
+    let mut rises = Vec::new();
+    for recorded in &RECORDED {
+        let (case, drift) = (recorded.case, recorded.drift(results));
+        for (contestant, then) in zip(GUARDED, recorded.guarded) {
+            let (count, expected) = (measured(results, case, contestant), f64::from(*then) * drift);
+            if count > expected * ALLOWED_RISE {
+                rises.push(format!(
+                    "{case}/{contestant} takes {count:.0} instructions, and {} has {expected:.0}",
+                    file!()
+                ));
+            }
         }
-        let ratio = count(case, FILTERED) / count(case, FAIR_QUEUE);
+    }
+    for (case, allowed) in ALLOWED_FOR_FILTER {
+        let ratio = measured(results, case, FILTERED) / measured(results, case, FAIR_QUEUE);
         if ratio > allowed {
             rises.push(format!("{case}/{FILTERED} takes {ratio:.2} times those of {FAIR_QUEUE}"));
         }
