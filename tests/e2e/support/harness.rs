@@ -9,7 +9,7 @@ use std::panic::AssertUnwindSafe;
 use std::process::ExitCode;
 use std::sync::mpsc;
 
-use clap::Parser;
+use clap::{Parser, ValueEnum};
 use itertools::Itertools;
 use libtest_mimic::{Arguments, Completion, Failed, Trial};
 use rig::{Alarm, Host, KernelFeature, Vmm};
@@ -142,6 +142,13 @@ pub fn verdict(
     verdicts.recv().map_err(|error| error.to_string())?
 }
 
+/// The tests at these places in the list, from 0.
+#[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
+enum Half {
+    Even,
+    Odd,
+}
+
 #[derive(Parser)]
 struct Options {
     #[command(flatten)]
@@ -155,6 +162,9 @@ struct Options {
     /// Leave out the tests that do not have this need
     #[arg(long, value_name = "NEED")]
     with: Vec<String>,
+    /// Of the tests that remain, run only every other one
+    #[arg(long)]
+    half: Option<Half>,
     /// Print what the tests need, and run none
     #[arg(long)]
     list_needs: bool,
@@ -177,9 +187,11 @@ impl Options {
 
 pub fn main() -> ExitCode {
     let options = Options::parse();
+    let mut halves = [Half::Even, Half::Odd].into_iter().cycle();
+    let mut is_in_half = || options.half.is_none() || options.half == halves.next();
     let (tests, left_out): (Vec<_>, Vec<_>) = inventory::iter::<Test>()
         .sorted_by_key(|test| test.path)
-        .partition(|test| options.selects(test));
+        .partition(|test| options.selects(test) && is_in_half());
     let due = tests.iter().filter(|test| test.excuse().is_none() && !options.libtest.list);
     if options.list_needs {
         let needs = due.flat_map(|test| test.needs).map(ToString::to_string);
