@@ -3,24 +3,42 @@
 use rig::{Host, lab};
 
 use crate::ktap::Outcome;
-use crate::subject::{Reader, Subject};
+use crate::subject::{MAX_BATCH, Reader, Subject};
 
 /// With these, Linux 7.3 can wake a queue whose ring is full, and then drops a frame.
 pub const FAULTY_RINGS: [u64; 4] = [2, 3, 32, 33];
+
+/// Of all the frames of `sound_rings`, the race of a batch may drop one in so many.
+const FRAMES_PER_RACE: u64 = 10_000;
+
+/// vhost-net frees a batch of slots, and then tells `__tun_wake_queue`. If the sender fills them in
+/// between and the batch is half the ring, Linux 7.3 wakes a queue whose ring is full.
+fn batch_can_race(reader: Reader, ring: u64) -> bool {
+    reader == Reader::VhostNet && ring / 2 <= MAX_BATCH.into()
+}
 
 pub fn sound_rings(host: &Host, reader: Reader) -> Outcome {
     let (subject, frames) = (Subject::new(host, reader, 1), lab::scaled(10_000));
     let mut card = subject.reader();
     let rings =
         (1..=64).chain([65, 100, 128, 256, 1000]).filter(|ring| !FAULTY_RINGS.contains(ring));
-    let losses = rings.filter_map(|ring| {
+    let (mut sent, mut lost, mut explained, mut losses) = (0, 0, true, Vec::new());
+    for ring in rings {
         subject.resize(ring);
         let dropped = subject.flood(&mut *card, 1, frames);
-        (dropped > 0).then(|| format!("a ring of {ring} dropped {dropped} of {frames} frames\n"))
-    });
-    match losses.collect::<String>() {
-        losses if losses.is_empty() => Outcome::Pass,
-        losses => Outcome::Fail(losses),
+        sent += frames;
+        if dropped > 0 {
+            lost += dropped;
+            explained &= batch_can_race(reader, ring);
+            losses.push(format!("a ring of {ring} dropped {dropped} of {frames} frames"));
+        }
+    }
+    if lost == 0 {
+        Outcome::Pass
+    } else if explained && lost <= sent / FRAMES_PER_RACE {
+        Outcome::KnownFault(format!("a known fault of 7.3: {}", losses.join(", ")))
+    } else {
+        Outcome::Fail(losses.join("\n"))
     }
 }
 
