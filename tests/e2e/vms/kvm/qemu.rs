@@ -49,13 +49,19 @@ fn notifications_bypass_qemu(port: &Port<'_>, vm: &mut Vm) {
         let stats = port.backend.stats();
         [stats.sum("rx/interrupts"), vm.process.main_thread_reads(), stats.sum("tx/kicks")]
     };
-    // The monitor reads too, so its commands stay outside the other counts.
-    let (exits_before, before) = (exits(vm), counts(vm));
-    port.host.sh(&format!("ping -q -A -c {PINGS} -w 80 {GUEST}"));
-    let (after, exits) = (counts(vm), exits(vm) - exits_before);
-    let [interrupts, reads, kicks] = std::array::from_fn(|at| after[at] - before[at]);
-    assert!(reads < interrupts, "QEMU read {reads} times for {interrupts} interrupts");
-    assert!(exits < kicks / 2, "QEMU saw {exits} exits for {kicks} kicks");
+    // QEMU's other work comes in bursts, and only adds to its counts. So one quiet round is proof.
+    rig::wait_until("a round of pings bypasses QEMU", || {
+        // The monitor reads too, so its commands stay outside the other counts.
+        let (exits_before, before) = (exits(vm), counts(vm));
+        port.host.sh(&format!("ping -q -A -c {PINGS} -w 80 {GUEST}"));
+        let (after, exits) = (counts(vm), exits(vm) - exits_before);
+        let [interrupts, reads, kicks] = std::array::from_fn(|at| after[at] - before[at]);
+        let bypassed = reads < interrupts / 2 && exits < kicks / 2;
+        if !bypassed {
+            eprintln!("{reads} reads for {interrupts} interrupts, {exits} exits for {kicks} kicks");
+        }
+        bypassed
+    });
 }
 
 fn the_guest_migrates(port: &mut Port<'_>, source: &mut Vm, config: Config) {
