@@ -20,25 +20,26 @@ fn batch_can_race(reader: Reader, ring: u64) -> bool {
 pub fn sound_rings(host: &Host, reader: Reader) -> Outcome {
     let (subject, frames) = (Subject::new(host, reader, 1), lab::scaled(10_000));
     let mut card = subject.reader();
-    let rings =
-        (1..=64).chain([65, 100, 128, 256, 1000]).filter(|ring| !FAULTY_RINGS.contains(ring));
-    let (mut sent, mut lost, mut explained, mut losses) = (0, 0, true, Vec::new());
-    for ring in rings {
+    let rings = Vec::from_iter(
+        (1..=64).chain([65, 100, 128, 256, 1000]).filter(|ring| !FAULTY_RINGS.contains(ring)),
+    );
+    let losses = Vec::from_iter(rings.iter().filter_map(|&ring| {
         subject.resize(ring);
         let dropped = subject.flood(&mut *card, 1, frames);
-        sent += frames;
-        if dropped > 0 {
-            lost += dropped;
-            explained &= batch_can_race(reader, ring);
-            losses.push(format!("a ring of {ring} dropped {dropped} of {frames} frames"));
-        }
-    }
-    if lost == 0 {
+        (dropped > 0).then_some((ring, dropped))
+    }));
+    let lost: u64 = losses.iter().map(|(_, dropped)| dropped).sum();
+    let is_rare = lost <= rings.len() as u64 * frames / FRAMES_PER_RACE;
+    let lines =
+        Vec::from_iter(losses.iter().map(|(ring, dropped)| {
+            format!("a ring of {ring} dropped {dropped} of {frames} frames")
+        }));
+    if losses.is_empty() {
         Outcome::Pass
-    } else if explained && lost <= sent / FRAMES_PER_RACE {
-        Outcome::KnownFault(format!("a known fault of 7.3: {}", losses.join(", ")))
+    } else if is_rare && losses.iter().all(|&(ring, _)| batch_can_race(reader, ring)) {
+        Outcome::KnownFault(format!("a known fault of 7.3: {}", lines.join(", ")))
     } else {
-        Outcome::Fail(losses.join("\n"))
+        Outcome::Fail(lines.join("\n"))
     }
 }
 
